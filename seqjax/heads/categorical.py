@@ -1,0 +1,83 @@
+"""One of several classes at each step."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from seqjax.heads.masking import mean_over, real_steps, require, widen
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+) -> jax.Array:
+    """Nats a real step: `-(1 - s) log p[label] - s mean(log p)`, for `p = softmax(logits)` and smoothing `s`.
+
+    `logits` is `[*batch, time, classes]` and `labels` is `[*batch, time]`. A label outside the classes at a
+    real step is an error or, when traced, makes the loss NaN.
+
+    >>> logits, labels = jnp.zeros((1, 3, 4)), jnp.array([[2, 0, -1]])
+    >>> round(float(cross_entropy(logits, labels, lengths=jnp.array([2]))), 4)  # log 4
+    1.3863
+    """
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}.")
+
+    def loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        log_p = jax.nn.log_softmax(logits)
+        chosen = jnp.where(jax.nn.one_hot(labels, logits.shape[-1], dtype=bool), log_p, 0).sum(-1)
+        if not label_smoothing:  # a forbidden class has log p = -inf, which must not meet a weight of 0
+            return -chosen
+        return -(1 - label_smoothing) * chosen - label_smoothing * log_p.mean(-1)
+
+    return _mean(loss, logits, labels, lengths, mask)
+
+
+def accuracy(
+    logits: ArrayLike, labels: ArrayLike, *, lengths: ArrayLike | None = None, mask: ArrayLike | None = None
+) -> jax.Array:
+    """The fraction of real steps whose largest logit is the label's. Arguments are as for `cross_entropy`.
+
+    >>> float(accuracy(jnp.eye(3), jnp.array([0, 2, 2]), mask=jnp.array([True, True, False])))
+    0.5
+    """
+
+    def correct(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        hits = (logits.argmax(-1) == labels).astype(logits.dtype)
+        return jnp.where(jnp.isnan(logits).any(-1), jnp.nan, hits)
+
+    return _mean(correct, logits, labels, lengths, mask)
+
+
+def _mean(
+    score: Callable[[jax.Array, jax.Array], jax.Array],
+    logits: ArrayLike,
+    labels: ArrayLike,
+    lengths: ArrayLike | None,
+    mask: ArrayLike | None,
+) -> jax.Array:
+    logits, labels = widen(logits), jnp.asarray(labels)
+    if logits.ndim == 0 or labels.shape != logits.shape[:-1] or labels.dtype.kind not in "iu":
+        raise ValueError(
+            f"labels must be integers of shape {logits.shape[:-1]} for logits of shape {logits.shape}, "
+            f"got {labels.dtype}{list(labels.shape)}. Give class numbers, not one-hot vectors."
+        )
+    classes = logits.shape[-1]
+
+    def checked(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        labels = labels.astype(int)
+        valid = (labels >= 0) & (labels < classes)
+        require(
+            valid, labels, f"Labels at steps that lengths or mask do not exclude must be in 0..{classes - 1}"
+        )
+        return score(logits, labels) * jnp.where(
+            valid, 1, jnp.nan
+        )  # as a factor, it reaches the gradient too
+
+    return mean_over(real_steps(labels.shape, lengths, mask), checked, logits, labels)
