@@ -1,0 +1,96 @@
+"""CoNLL-U, the format of Universal Dependencies. Sentences keep their lines, so writing loses nothing."""
+
+import dataclasses
+import gzip
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from seqjax.data.files import is_gzipped, read_text, replacing
+
+COLUMNS, ID, FORM, UPOS = 10, 0, 1, 3
+RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
+UNIVERSAL_TAG = re.compile("ADJ|ADP|ADV|AUX|[CS]CONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|PUNCT|SYM|VERB|X")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sentence:
+    """One block of a CoNLL-U file. A block of nothing but comments has no words.
+
+    Attributes:
+        lines: The block as it was read, with its comments, ranges (`1-2`) and empty nodes (`8.1`).
+        words: The FORM of each word, in Unicode NFC. Ranges and empty nodes are not words.
+        tags: The UPOS of each word, `None` where the file has none.
+    """
+
+    lines: tuple[str, ...]
+    words: tuple[str, ...]
+    tags: tuple[str | None, ...]
+
+    def with_tags(self, tags: Sequence[str]) -> "Sentence":
+        """This sentence with the UPOS of its words replaced, and nothing else changed."""
+        if len(tags) != len(self.words):
+            raise ValueError(f"A sentence of {len(self.words)} words needs as many tags, got {len(tags)}.")
+        rows, remaining = [line.split("\t") for line in self.lines], iter(tags)
+        for row in rows:
+            if row[ID].strip().isdecimal():
+                row[UPOS] = next(remaining)
+        return Sentence(tuple("\t".join(row) for row in rows), self.words, tuple(tags))
+
+
+def read_conllu(path: str | Path) -> list[Sentence]:
+    """Read a CoNLL-U file, plain or gzipped. A malformed one raises `ValueError` with the line and cause."""
+    sentences: list[Sentence] = []
+    block: list[str] = []
+    for number, line in enumerate([*read_text(path).split("\n"), ""], start=1):
+        if line.strip():
+            block.append(line)
+        elif block:
+            sentences.append(_parse(block, path, first_line=number - len(block)))
+            block = []
+    if not any(sentence.words for sentence in sentences):
+        raise ValueError(
+            f"{path}: a CoNLL-U file must hold at least one word, got none. Is it the right file?"
+        )
+    return sentences
+
+
+def write_conllu(path: str | Path, sentences: Iterable[Sentence]) -> None:
+    """Write sentences as UTF-8, gzipped if the name ends in `.gz`."""
+    content = "".join("\n".join(sentence.lines) + "\n\n" for sentence in sentences).encode()
+    with replacing(path) as file:
+        file.write(gzip.compress(content) if is_gzipped(path) else content)
+
+
+def _parse(lines: list[str], path: str | Path, first_line: int) -> Sentence:
+    words: list[str] = []
+    tags: list[str | None] = []
+    for number, line in enumerate(lines, start=first_line):
+        if line.lstrip().startswith("#"):
+            continue
+        row = line.split("\t")
+        if len(row) < COLUMNS or "".join(row[COLUMNS:]).strip():
+            raise ValueError(
+                f"{path}, line {number}: a CoNLL-U line has {COLUMNS} columns separated by tabs, got "
+                f"{len(row)} in {line[:60]!r}. Fill empty columns with _, and start comments with #."
+            )
+        word_id, form = row[ID].strip(), row[FORM].strip()
+        if word_id == str(len(words) + 1):
+            if not form:
+                raise ValueError(f"{path}, line {number}: a word needs a FORM in column 2, got none.")
+            words.append(unicodedata.normalize("NFC", form))
+            tags.append(_tag(row[UPOS].strip()))
+        elif not RANGE_OR_EMPTY_NODE.fullmatch(word_id):
+            raise ValueError(
+                f"{path}, line {number}: expected the ID {len(words) + 1}, got {word_id[:20]!r}. "
+                "Number each sentence's words from 1, with blank lines between sentences only."
+            )
+    return Sentence(tuple(lines), tuple(words), tuple(tags))
+
+
+def _tag(text: str) -> str | None:
+    """Universal tags are read in any letter case; those of another tag set stay as they are."""
+    if text in ("", "_"):
+        return None
+    return text.upper() if UNIVERSAL_TAG.fullmatch(text.upper()) else text
