@@ -1,0 +1,106 @@
+"""The way into the engine: which steps it serves, and how closures become operands of its primitive."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from seqjax.engine import cpu, internals, jaxprs, primitive
+from seqjax.engine.closure import Closure, Code
+from seqjax.engine.loop import Loop
+from seqjax.engine.step import (
+    Inputs,
+    Outputs,
+    Step,
+    Unsupported,
+    as_matrix_product,
+    avals,
+    describe,
+    flat,
+    hoist,
+    trace,
+)
+
+
+@functools.lru_cache(1024)
+def _stage(code: Code, carry: int, context: int) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
+    """The step of a closure `(carry, x, context) -> (carry, y)`, given how many leaves those two have."""
+    jaxpr = code.jaxpr
+    arguments = avals(jaxpr.invars)
+    first_context = len(arguments) - context
+    types = Inputs(
+        avals(jaxpr.constvars), arguments[first_context:], arguments[:carry], arguments[carry:first_context]
+    )
+
+    def fun(values: Inputs) -> Outputs:
+        out = jaxprs.call(jaxpr, [*values.shared, *values.carry, *values.xs, *values.context], inline=["jit"])
+        return Outputs(out[:carry], out[carry:], [])
+
+    return hoist(trace(fun, types))
+
+
+def _staged(step: Closure, carry: Any, context: Any) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
+    return _stage(step.code, len(jax.tree.leaves(carry)), len(jax.tree.leaves(context)))
+
+
+def check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
+    """Raises `Unsupported` unless the engine can run this step on these operands. `carry` may be types."""
+    types = [jax.typeof(a) for a in jax.tree.leaves((step, xs, context))] + jax.tree.leaves(step.out_avals)
+    if not all(isinstance(size, int) and size for aval in types for size in aval.shape):
+        raise Unsupported("an operand is empty or has a symbolic shape")
+    if any(any(aval.sharding.spec) for aval in types):
+        raise Unsupported("an operand is sharded explicitly")
+    if step.code.jaxpr.effects:
+        raise Unsupported("the step has side effects or collectives")
+    staged, _ = _staged(step, carry, context)
+    if len({internals.varying_axes([aval]) for aval in avals(flat(staged.inputs))}) > 1:
+        raise Unsupported("a value that the step closes over varies over other mesh axes than its inputs")
+    for eqn in staged.eqns:
+        if eqn.primitive.name != "custom_jvp_call" and any(internals.jaxprs_in_params(eqn.params)):
+            raise Unsupported(f"the step contains `{eqn.primitive.name}`")
+        # The gradient of such an operand would be held in full for every row and step.
+        largest = max(atom.aval.size for atom in [*eqn.invars, *eqn.outvars] if not staged.is_shared(atom))
+        if any(aval.size > largest for aval in avals(eqn.invars)) and not as_matrix_product(staged, eqn):
+            raise Unsupported(f"{describe(eqn)} reads a large shared array, and is no vector-matrix product")
+
+
+def check_kernel(step: Closure, carry: Any, context: Any) -> None:
+    """Raises `Unsupported` unless the CPU kernel can run a step that has passed `check`."""
+    cpu.check(_staged(step, carry, context)[0])
+
+
+def scan(
+    steps: Sequence[Closure],
+    carries: Sequence[Any],
+    xs: Sequence[Any],
+    mask: Array | None,
+    context: Any,
+    reverse: tuple[bool, ...],
+    use_kernel: bool,
+) -> tuple[Any, Any]:
+    """Runs closures of one code side by side, each as a track with its own carry, inputs and direction.
+
+    Operands are pytrees of `[rows, time, ...]` or `[rows, ...]`. Returns the final carries as
+    `[rows, tracks, ...]` and the outputs as `[rows, time, tracks, ...]`.
+    """
+    step, prepare = _staged(steps[0], carries[0], context)
+
+    def side_by_side(trees: Sequence[Any], axis: int) -> list[Array]:
+        return [jnp.stack(leaves, axis) for leaves in zip(*map(jax.tree.leaves, trees), strict=True)]
+
+    def by_step(leaves: Sequence[Array]) -> Array:
+        return jnp.stack(leaves[:1] if all(leaf is leaves[0] for leaf in leaves) else leaves, 2)
+
+    inputs = Inputs(
+        shared=side_by_side([prepare(closure.consts) for closure in steps], 0),
+        context=side_by_side([context] * len(steps), 1),
+        carry=side_by_side(carries, 1),
+        xs=[by_step(leaves) for leaves in zip(*map(jax.tree.leaves, xs), strict=True)],
+    )
+    real = jnp.ones(inputs.xs[0].shape[:2], bool) if mask is None else mask
+    real = internals.vary(real, internals.varying_axes([jax.typeof(inputs.xs[0])]))
+    loop = Loop(step, reverse, ragged=mask is not None, use_kernel=use_kernel)
+    return steps[0].code.out_tree.unflatten(flat(primitive.run(loop, real[..., None], inputs)))

@@ -1,0 +1,101 @@
+"""The semi-private JAX names that seqjax stands on. A new JAX release should break this file alone."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params, mapped_aval
+from jax.extend.core import JaxprEqn as Equation
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+__all__ = ["ClosedJaxpr", "Equation", "Jaxpr", "Literal", "Primitive", "Var", "jaxprs_in_params"]
+
+Atom = Any  # a Var or a Literal
+Aval = Any  # the type of an array: its shape, dtype, sharding and varying mesh axes
+Zero = ad.Zero
+instantiate_zeros = ad.instantiate_zeros
+is_undefined_primal = ad.is_undefined_primal
+
+
+def bind(eqn: Equation, args: Sequence[Any]) -> Sequence[Any]:
+    """Applies an equation's primitive to new arguments."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params)
+    with eqn.ctx.manager:
+        out = eqn.primitive.bind(*args, **params)
+    return out if eqn.primitive.multiple_results else [out]
+
+
+def called_jaxpr(eqn: Equation) -> Any:
+    """The closed jaxpr behind a `jit` or a function with a custom derivative."""
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def custom_jvp_rule(eqn: Equation) -> tuple[Jaxpr, Sequence[Any]]:
+    """The traced rule of a `custom_jvp_call`, and the values that it closes over."""
+    symbolic_zeros = [False] * (len(eqn.invars) - eqn.params["num_consts"])
+    return eqn.params["jvp_jaxpr_fun"].call_wrapped(*symbolic_zeros)[:2]
+
+
+def is_tracer(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def without_axes(aval: Aval, count: int) -> Aval:
+    """The type of one element along the first `count` axes."""
+    for _ in range(count):
+        aval = mapped_aval(aval.shape[0], 0, aval)
+    return aval
+
+
+def with_axes(aval: Aval, sizes: tuple[int, ...]) -> Aval:
+    """The type of an unsharded array of such elements."""
+    shape = (*sizes, *aval.shape)
+    sharding = aval.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return aval.update(shape=shape, sharding=sharding, weak_type=False)
+
+
+def varying_axes(avals: Iterable[Aval]) -> frozenset[Any]:
+    """The `shard_map` axes over which any of these types varies."""
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+
+
+def varying_over(aval: Aval, axes: frozenset[Any]) -> Aval:
+    if not axes:
+        return aval
+    sharding = aval.sharding.update(mesh=jax.sharding.get_abstract_mesh())
+    return aval.update(sharding=sharding, manual_axis_type=aval.manual_axis_type.update(varying=axes))
+
+
+def vary(x: Any, axes: frozenset[Any]) -> Any:
+    """Marks `x` as varying over these `shard_map` axes."""
+    missing = tuple(axes - varying_axes([jax.typeof(x)]))
+    return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def needs_portable_code(ctx: Any) -> bool:
+    """Whether the program being lowered is exported, or left to XLA to partition: both rule out a kernel."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        partitioned = any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    else:
+        partitioned = axes.num_devices > 1
+    return partitioned or ctx.module_context.lowering_parameters.for_export
+
+
+def register_rules(
+    primitive: Primitive, *, jvp: Callable, transpose: Callable, batch: Callable, dead_code: Callable
+) -> None:
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batching.primitive_batchers[primitive] = batch
+    pe.dce_rules[primitive] = dead_code
+
+
+def register_lowering(primitive: Primitive, choose: Callable[..., Callable], platform: str | None) -> None:
+    """Lowers `primitive` as the JAX function that `choose(ctx, **params)` returns."""
+
+    def lowering(ctx: Any, *args: Any, **params: Any) -> Any:
+        return mlir.lower_fun(choose(ctx, **params))(ctx, *args)
+
+    mlir.register_lowering(primitive, lowering, platform=platform)

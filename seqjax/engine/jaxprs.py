@@ -1,0 +1,69 @@
+"""Small tools for lists of jaxpr equations."""
+
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from seqjax.engine.internals import Atom, Aval, Equation, Literal, Var, bind, called_jaxpr
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    """The distinct variables among `atoms`, in order."""
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
+
+
+def evaluate(
+    eqns: Iterable[Equation], known: Mapping[Var, Any], outputs: Iterable[Atom], inline: Collection[str] = ()
+) -> list[Any]:
+    """Runs equations on `known` values. Calls whose primitive is named in `inline` are entered."""
+    values = dict(known)
+
+    def read(atom: Atom) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for eqn in eqns:
+        args = [read(atom) for atom in eqn.invars]
+        if eqn.primitive.name in inline:
+            closed = called_jaxpr(eqn)
+            results: Sequence[Any] = call(closed.jaxpr, [*closed.consts, *args], inline)
+        else:
+            results = bind(eqn, args)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in outputs]
+
+
+def call(jaxpr: Any, args: Sequence[Any], inline: Collection[str] = ()) -> list[Any]:
+    """Runs a jaxpr on its constants and arguments."""
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
+    return evaluate(jaxpr.eqns, known, jaxpr.outvars, inline)
+
+
+def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], inline: Collection[str]) -> Any:
+    """The closed jaxpr of `fun`, with the calls named in `inline` replaced by their bodies."""
+    closed = jax.make_jaxpr(fun)(*avals)
+    if not any(eqn.primitive.name in inline for eqn in closed.jaxpr.eqns):
+        return closed
+    return jax.make_jaxpr(lambda *args: call(closed.jaxpr, [*closed.consts, *args], inline))(*avals)
+
+
+def dependents(eqns: Iterable[Equation], seeds: Iterable[Var]) -> set[Var]:
+    """The `seeds` and every variable computed from them."""
+    found = set(seeds)
+    for eqn in eqns:
+        if not found.isdisjoint(variables(eqn.invars)):
+            found.update(eqn.outvars)
+    return found
+
+
+def needed(
+    eqns: Sequence[Equation], outputs: Iterable[Atom], given: Container[Var] = ()
+) -> tuple[list[Equation], list[Var]]:
+    """The equations that compute `outputs` when the `given` values are at hand, and the values they read."""
+    wanted, kept = dict.fromkeys(variables(outputs)), []
+    for eqn in reversed(eqns):
+        if any(var in wanted and var not in given for var in eqn.outvars):
+            kept.append(eqn)
+            wanted.update(dict.fromkeys(variables(eqn.invars)))
+    made = {var for eqn in kept for var in eqn.outvars}
+    return kept[::-1], [var for var in wanted if var not in made]

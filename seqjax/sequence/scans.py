@@ -1,0 +1,199 @@
+"""`scan`, `bidirectional` and `explain`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from seqjax.sequence import dispatch, reference
+from seqjax.sequence.layout import Layout, find_layout
+from seqjax.sequence.tracing import Direction, trace_direction
+
+StepFunction = Callable[..., tuple[Any, Any]]
+Merge = str | Callable[[Any, Any], Any]
+Integers = ArrayLike | Sequence[Any] | None
+MERGES = {"sum": lambda a, b: a + b, "mean": lambda a, b: (a + b) / 2, "product": lambda a, b: a * b}
+
+
+def scan(
+    step: StepFunction,
+    carry: Any,
+    xs: Any,
+    *,
+    lengths: Integers = None,
+    mask: Integers = None,
+    segment_ids: Integers = None,
+    reverse: bool = False,
+    context: Any = None,
+    batch_ndim: int | None = None,
+    time_major: bool = False,
+    implementation: str | None = None,
+) -> tuple[Any, Any]:
+    """Runs `step` along the time axis of every sequence in a batch.
+
+        for t in range(time):
+            carry, ys[t] = step(carry, xs[t]) if real[t] else (carry, 0)
+
+    Args:
+        step: a cell, or any function `(carry, x) -> (carry, y)`. It sees one row, without batch axes.
+        carry: a pytree of `[*batch, ...]`, or None for `step.initial_carry(x)`.
+        xs: `[*batch, time, *features]`, or a pytree of such.
+        lengths: `[*batch]`; later steps are padding. When traced, they are clamped to 0..time.
+        mask: `[*batch, time]`, True at real steps.
+        segment_ids: `[*batch, time]`. Where the id changes, the carry starts afresh.
+        reverse: whether to run from the last real step to the first. Outputs stay in input order.
+        context: a pytree of `[*batch, ...]`, passed to every step as a third argument.
+        batch_ndim: the number of batch axes. By default it follows from `lengths`, `mask` or
+            `segment_ids`, else from `step.num_feature_axes`, else from one feature axis.
+        time_major: whether time comes before the batch axes in `xs`, `mask`, `segment_ids` and the outputs.
+        implementation: "scan", "xla" or "fused"; by default `$SEQJAX_IMPLEMENTATION`, or else the fastest.
+
+    Returns:
+        The carry after each row's last real step, and the outputs `[*batch, time, ...]`, zero at padding.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> total, ys = scan(lambda h, x: (h + x, h + x), 0.0, jnp.array([1.0, 2, 3, 9]), lengths=3)
+        >>> float(total), ys.tolist()
+        (6.0, [1.0, 3.0, 6.0, 0.0])
+    """
+    directions, layout = _prepare(
+        [(step, carry, reverse)], xs, lengths, mask, segment_ids, context, batch_ndim, time_major
+    )
+    implementation = dispatch.requested(implementation)
+    (carry,), (ys,) = dispatch.run(
+        directions, xs, context, layout, implementation=implementation, concatenate=False
+    )
+    return carry, ys
+
+
+def bidirectional(
+    forward: StepFunction,
+    backward: StepFunction,
+    carry: Any,
+    xs: Any,
+    *,
+    merge: Merge = "concat",
+    lengths: Integers = None,
+    mask: Integers = None,
+    segment_ids: Integers = None,
+    context: Any = None,
+    batch_ndim: int | None = None,
+    time_major: bool = False,
+    implementation: str | None = None,
+) -> tuple[tuple[Any, Any], Any]:
+    """Scans `forward` from the first step and `backward` from the last (Schuster and Paliwal 1997).
+
+    Args:
+        carry: a pair (forward, backward), or None to ask the cells.
+        merge: "concat" (along the last feature axis), "sum", "mean", "product", or a function of the two
+            directions' whole outputs. The other arguments are those of `scan`.
+
+    Returns:
+        The final carries (forward, backward), and the merged outputs, zero at padding.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> add = lambda h, x: (h + x, h + x)
+        >>> _, ys = bidirectional(add, add, (0.0, 0.0), jnp.array([1.0, 2, 3]))
+        >>> ys.tolist()
+        [[1.0, 6.0], [3.0, 5.0], [6.0, 3.0]]
+    """
+    check_merge(merge)
+    carry = (None, None) if carry is None else carry
+    if type(carry) not in (tuple, list) or len(carry) != 2:
+        raise ValueError(
+            f"A bidirectional carry must be None or a pair (forward, backward), got a {type(carry).__name__}."
+        )
+    passes = [(forward, carry[0], False), (backward, carry[1], True)]
+    directions, layout = _prepare(passes, xs, lengths, mask, segment_ids, context, batch_ndim, time_major)
+    implementation, concatenate = dispatch.requested(implementation), merge == "concat"
+    finals, ys = dispatch.run(
+        directions, xs, context, layout, implementation=implementation, concatenate=concatenate
+    )
+    if callable(merge):
+        ys = _merge_real_steps(merge, ys, layout)
+    elif not concatenate:
+        _check_same_shapes(merge, ys)
+        ys = jax.tree.map(MERGES[merge], *ys)
+    return tuple(finals), ys
+
+
+def explain(
+    step: StepFunction,
+    carry: Any,
+    xs: Any,
+    *,
+    lengths: Integers = None,
+    mask: Integers = None,
+    segment_ids: Integers = None,
+    reverse: bool = False,
+    context: Any = None,
+    batch_ndim: int | None = None,
+    time_major: bool = False,
+    implementation: str | None = None,
+) -> str:
+    """Says which implementation `scan` runs with these arguments and, if it is not the kernel, why not.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> print(explain(lambda h, x: (jnp.sort(h + x), h), jnp.zeros(3), jnp.ones((5, 3)), implementation="scan"))
+        scan: as requested
+    """
+    (direction,), _ = _prepare(
+        [(step, carry, reverse)], xs, lengths, mask, segment_ids, context, batch_ndim, time_major
+    )
+    return str(dispatch.choose(direction, xs, context, dispatch.requested(implementation)))
+
+
+def check_merge(merge: Merge) -> None:
+    if not callable(merge) and merge not in ("concat", *MERGES):
+        raise ValueError(f"merge must be one of {['concat', *MERGES]} or a function, got {merge!r}.")
+
+
+def _prepare(
+    passes: Sequence[tuple[StepFunction, Any, bool]],
+    xs: Any,
+    lengths: Integers,
+    mask: Integers,
+    segment_ids: Integers,
+    context: Any,
+    batch_ndim: int | None,
+    time_major: bool,
+) -> tuple[list[Direction], Layout]:
+    layout = find_layout(
+        xs,
+        lengths=lengths,
+        mask=mask,
+        segment_ids=segment_ids,
+        batch_ndim=batch_ndim,
+        feature_ndim=getattr(passes[0][0], "num_feature_axes", None),
+        time_major=time_major,
+    )
+    return [
+        trace_direction(step, carry, xs, context, layout, reverse) for step, carry, reverse in passes
+    ], layout
+
+
+def _check_same_shapes(merge: str, ys: Sequence[Any]) -> None:
+    forward, backward = ([leaf.shape for leaf in jax.tree.leaves(y)] for y in ys)
+    if forward != backward:
+        raise ValueError(
+            f"merge={merge!r} needs outputs of one shape from both directions, got {forward} and {backward}. "
+            "Give the cells one width, or use merge='concat'."
+        )
+
+
+def _merge_real_steps(merge: Callable[[Any, Any], Any], ys: Sequence[Any], layout: Layout) -> Any:
+    """A user's function may make anything of the zeros at padding, so its result is zeroed there again."""
+    merged, real = merge(*ys), layout.real_steps()
+    if real is None:
+        return merged
+    real = layout.from_steps(real)
+    if any(leaf.shape[: real.ndim] != real.shape for leaf in jax.tree.leaves(merged)):
+        raise ValueError(
+            f"A merge function must keep the batch and time axes {real.shape}, but returned shapes "
+            f"{[leaf.shape for leaf in jax.tree.leaves(merged)]}."
+        )
+    return reference.where(real, merged, reference.zeros_like(merged))
