@@ -24,7 +24,7 @@ def binary_cross_entropy(
         return optax.sigmoid_binary_cross_entropy(logits, targets) * _one_if_probability(targets)
 
     logits, targets = paired(logits, targets)
-    return mean_over(real_steps(targets.shape, lengths, mask), loss, logits, targets)
+    return mean_over(real_steps(targets, lengths, mask), loss, logits, targets)
 
 
 def binary_accuracy(
@@ -41,7 +41,7 @@ def binary_accuracy(
         return jnp.where(jnp.isnan(logits), jnp.nan, hits) * _one_if_probability(targets)
 
     logits, targets = paired(logits, targets)
-    return mean_over(real_steps(targets.shape, lengths, mask), correct, logits, targets)
+    return mean_over(real_steps(targets, lengths, mask), correct, logits, targets)
 
 
 def _one_if_probability(targets: jax.Array) -> jax.Array:

@@ -80,4 +80,4 @@ def _mean(
             valid, 1, jnp.nan
         )  # as a factor, it reaches the gradient too
 
-    return mean_over(real_steps(labels.shape, lengths, mask), checked, logits, labels)
+    return mean_over(real_steps(labels, lengths, mask), checked, logits, labels)

@@ -20,5 +20,5 @@ def squared_error(
     5.0
     """
     predictions, targets = paired(predictions, targets)
-    real = real_steps(targets.shape, lengths, mask)
+    real = real_steps(targets, lengths, mask)
     return mean_over(real, lambda x, y: jnp.square(x - y), predictions, targets)

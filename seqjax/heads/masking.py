@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from seqjax.engine.internals import is_tracer
+from seqjax.sequence.layout import find_layout
+
 
 def masked_mean(
     values: ArrayLike, *, lengths: ArrayLike | None = None, mask: ArrayLike | None = None
@@ -17,35 +20,15 @@ def masked_mean(
     3.0
     """
     values = widen(values)
-    return mean_over(real_steps(values.shape, lengths, mask), lambda x: x, values)
+    return mean_over(real_steps(values, lengths, mask), lambda x: x, values)
 
 
-def real_steps(shape: tuple[int, ...], lengths: ArrayLike | None, mask: ArrayLike | None) -> jax.Array:
-    """Which steps of an array of `shape` are real: booleans that match its leading axes."""
-    real = jnp.asarray(True)
-    if mask is not None:
-        real = jnp.asarray(mask)
-        if real.shape != shape[: real.ndim]:
-            raise ValueError(f"mask must be [*batch, time], the leading axes of {shape}, got {real.shape}.")
-        require((real == 0) | (real == 1), real, "mask must hold only True and False, or 1 and 0")
-        real = real != 0
-    if lengths is not None:
-        lengths = jnp.asarray(lengths)
-        if (
-            lengths.ndim >= len(shape)
-            or lengths.shape != shape[: lengths.ndim]
-            or lengths.dtype.kind not in "iu"
-        ):
-            raise ValueError(
-                f"lengths must be integers, [*batch] for steps of shape {shape} = [*batch, time, ...], "
-                f"got {lengths.dtype}{list(lengths.shape)}. Give one length for each sequence."
-            )
-        time = shape[lengths.ndim]
-        require((lengths >= 0) & (lengths <= time), lengths, f"lengths must be in 0..{time}")
-        within = jnp.arange(time)[(None,) * lengths.ndim] < lengths[..., None]
-        rank = max(real.ndim, within.ndim)
-        real = _expand(real, rank) & _expand(within, rank)
-    return real
+def real_steps(values: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | None) -> jax.Array:
+    """Which steps of `values` are real: booleans that match its leading axes."""
+    if lengths is None and mask is None:
+        return jnp.asarray(True)
+    layout = find_layout(values, lengths=lengths, mask=mask)
+    return layout.from_steps(layout.real_steps())
 
 
 def mean_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
@@ -61,11 +44,7 @@ def mean_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: jax.
 
 def require(valid: jax.Array, values: jax.Array, rule: str) -> None:
     """Raise unless all `values` are `valid`. Traced values cannot be looked at, and pass."""
-    if (
-        not isinstance(valid, jax.core.Tracer)
-        and not isinstance(values, jax.core.Tracer)
-        and not np.all(valid)
-    ):
+    if not (is_tracer(valid) or is_tracer(values) or np.all(valid)):
         raise ValueError(f"{rule}, got {np.asarray(values)[~np.asarray(valid)][0]}.")
 
 
