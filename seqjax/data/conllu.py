@@ -1,6 +1,7 @@
 """CoNLL-U, the format of Universal Dependencies. Sentences keep their lines, so writing loses nothing."""
 
 import dataclasses
+import functools
 import gzip
 import re
 import unicodedata
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from seqjax.data.files import is_gzipped, read_text, replacing
 
-COLUMNS, ID, FORM, UPOS = 10, 0, 1, 3
+COLUMNS, ID, FORM, UPOS, XPOS = 10, 0, 1, 3, 4
 RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
 UNIVERSAL_TAG = re.compile("ADJ|ADP|ADV|AUX|[CS]CONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|PUNCT|SYM|VERB|X")
 
@@ -22,11 +23,13 @@ class Sentence:
         lines: The block as it was read, with its comments, ranges (`1-2`) and empty nodes (`8.1`).
         words: The FORM of each word, in Unicode NFC. Ranges and empty nodes are not words.
         tags: The UPOS of each word, `None` where the file has none.
+        fine_tags: The same for XPOS, the language's own tag set.
     """
 
     lines: tuple[str, ...]
     words: tuple[str, ...]
     tags: tuple[str | None, ...]
+    fine_tags: tuple[str | None, ...]
 
     def with_tags(self, tags: Sequence[str]) -> "Sentence":
         """This sentence with the UPOS of its words replaced, and nothing else changed."""
@@ -36,7 +39,7 @@ class Sentence:
         for row in rows:
             if row[ID].strip().isdecimal():
                 row[UPOS] = next(remaining)
-        return Sentence(tuple("\t".join(row) for row in rows), self.words, tuple(tags))
+        return dataclasses.replace(self, lines=tuple("\t".join(row) for row in rows), tags=tuple(tags))
 
 
 def read_conllu(path: str | Path) -> list[Sentence]:
@@ -66,6 +69,7 @@ def write_conllu(path: str | Path, sentences: Iterable[Sentence]) -> None:
 def _parse(lines: list[str], path: str | Path, first_line: int) -> Sentence:
     words: list[str] = []
     tags: list[str | None] = []
+    fine_tags: list[str | None] = []
     for number, line in enumerate(lines, start=first_line):
         if line.lstrip().startswith("#"):
             continue
@@ -81,14 +85,16 @@ def _parse(lines: list[str], path: str | Path, first_line: int) -> Sentence:
                 raise ValueError(f"{path}, line {number}: a word needs a FORM in column 2, got none.")
             words.append(unicodedata.normalize("NFC", form))
             tags.append(_tag(row[UPOS].strip()))
+            fine_tags.append(_tag(row[XPOS].strip()))
         elif not RANGE_OR_EMPTY_NODE.fullmatch(word_id):
             raise ValueError(
                 f"{path}, line {number}: expected the ID {len(words) + 1}, got {word_id[:20]!r}. "
                 "Number each sentence's words from 1, with blank lines between sentences only."
             )
-    return Sentence(tuple(lines), tuple(words), tuple(tags))
+    return Sentence(tuple(lines), tuple(words), tuple(tags), tuple(fine_tags))
 
 
+@functools.lru_cache(maxsize=4096)
 def _tag(text: str) -> str | None:
     """Universal tags are read in any letter case; those of another tag set stay as they are."""
     if text in ("", "_"):

@@ -1,0 +1,123 @@
+"""What the tasks share: their common options, and the folder that holds a run."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import seqjax
+from seqjax.data import read_text, replacing
+from seqjax.tasks.terminal import note
+
+SETTINGS, METRICS = "settings.json", "metrics.json"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    out: Path | None = None
+    """A new or empty folder for the results. By default a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --out from its last checkpoint. Repeat its other options."""
+    seed: int = 0
+    """Seeds the initial weights, the batches and dropout."""
+    epochs: int | None = None
+    """How long to train. By default it follows from the size of the data."""
+
+    def check(self) -> None:
+        if not 0 <= self.seed < 2**31:
+            raise ValueError(f"--seed must be from 0 to {2**31 - 1}, got {self.seed}.")
+        if self.epochs is not None and self.epochs < 1:
+            raise ValueError(f"--epochs must be at least 1, got {self.epochs}.")
+        if self.resume and self.out is None:
+            raise ValueError("--resume needs the run to continue. Add --out with its folder.")
+
+
+class Run:
+    """The folder of one run. It is new or empty, unless the run is resumed with the same seed and data."""
+
+    def __init__(self, task: str, options: RunOptions, data: Any) -> None:
+        """`data`, any JSON value, is what the run learns from: only a digest of it is kept."""
+        self._options, self._began = options, time.perf_counter()
+        self.folder = options.out or _new_folder(task)
+        digest = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
+        settings = {"task": task, "seed": options.seed, "epochs": options.epochs, "data": digest}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if options.resume and (self.folder / SETTINGS).exists():
+            self._check_unchanged(settings)
+        elif any(not path.name.endswith(".partial") for path in self.folder.iterdir()):
+            fix = "Choose another"
+            if (self.folder / SETTINGS).exists():
+                fix += ", or add --resume to continue its run"
+            raise FileExistsError(
+                f"--out must be a new or empty folder, but {self.folder} holds files. {fix}."
+            )
+        else:
+            self._write(SETTINGS, settings)
+        note(f"Writing to {self.folder}")
+
+    def fit(
+        self, name: str, model: Any, settings: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        """`fit` for an accuracy, with checkpoints, saving the best model so far as `<name>.npz`."""
+
+        def save(best: Any) -> None:
+            seqjax.train.save_model(self.folder / f"{name}.npz", best, settings)
+
+        directory, resume = self.folder / "checkpoints" / name, self._options.resume
+        history = seqjax.train.fit(
+            model,
+            *args,
+            maximize=True,
+            on_best=save,
+            directory=directory,
+            resume=resume,
+            progress=name,
+            **kwargs,
+        )
+        save(model)  # a resumed run may have had no better epoch left
+        return {"validation": history.validation[history.best_epoch], "history": dataclasses.asdict(history)}
+
+    def finish(self, *, test: float | None, **metrics: Any) -> None:
+        """Write `metrics.json`, whose `"test"` is the headline figure."""
+        self._write(
+            METRICS, {"test": test, "seconds": round(time.perf_counter() - self._began, 1), **metrics}
+        )
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        with replacing(self.folder / name) as file:
+            file.write(json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+
+    def _check_unchanged(self, settings: dict[str, Any]) -> None:
+        try:
+            before = dict(json.loads(read_text(self.folder / SETTINGS)))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{self.folder / SETTINGS} is damaged ({error}). Choose another --out."
+            ) from error
+        for name, value in settings.items():
+            if before.get(name) != value:
+                raise ValueError(
+                    f"--resume needs the same {name} as the run in {self.folder}, which had "
+                    f"{before.get(name)}, got {value}. Repeat its command, or choose another --out."
+                )
+
+
+def saved_model(path: Path, name: str) -> Path:
+    """The file that `--model` means: itself, or the model `name` in a run's folder."""
+    return path / f"{name}.npz" if path.is_dir() else path
+
+
+def _new_folder(task: str) -> Path:
+    stem = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return folder

@@ -1,0 +1,189 @@
+"""`seqjax tag`: train a part-of-speech tagger on CoNLL-U files, or tag a file with a saved one."""
+
+import dataclasses
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from seqjax import heads, train
+from seqjax.data import DATASETS, Sentence, Vocabulary, dataset_files, read_conllu, write_conllu
+from seqjax.tasks.runs import Run, RunOptions, saved_model
+from seqjax.tasks.tag_corpus import Batch, vocabularies
+from seqjax.tasks.tag_model import Tagger
+from seqjax.tasks.terminal import note, show
+
+WORDS_TO_READ = 1_500_000  # by default training reads about this many words, within the bounds below
+FEWEST_EPOCHS, MOST_EPOCHS = 4, 40
+LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 6e-3, 0.15, 0.1
+MOST_FINE_TAGS, FINE_TAG_WEIGHT = 128, 0.7
+SIZES = {
+    "embedding_size": 48,
+    "character_size": 32,
+    "spelling_size": 48,
+    "hidden_size": 96,
+    "num_layers": 2,
+    "dropout": 0.25,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    """Train a word and character BiLSTM to tag parts of speech, and write OUT/test.conllu with its UPOS."""
+
+    data: str | None = None
+    """A named data set, in place of your own files: ud-english-ewt or ud-korean-gsd."""
+    train: Path | None = None
+    """The CoNLL-U file to learn from, plain or gzipped."""
+    dev: Path | None = None
+    """The file that chooses the best epoch. By default a tenth of --train is set aside."""
+    test: Path | None = None
+    """The file to tag. It needs no labels."""
+    model: Path | None = None
+    """An earlier run's folder, or its tagger.npz: tag --test with it, without training."""
+
+
+def run(options: Options) -> None:
+    files = choose_files(options)
+    splits = {
+        split: read_conllu(path) for split, path in files.items()
+    }  # all, so that a bad one fails at once
+    metrics: dict[str, Any] = {}
+    if options.model:
+        tagger = train.load_model(saved_model(options.model, "tagger"), Tagger)
+        folder = Run("tag", options, data=str(options.model))
+    else:
+        training, validation = learning_sets(splits, files)
+        folder = Run(
+            "tag",
+            options,
+            data=[[(s.words, s.tags, s.fine_tags) for s in part] for part in (training, validation)],
+        )
+        tagger, metrics = learn(training, validation, options, folder)
+        show(
+            f"validation accuracy  {metrics['validation']:.2%}",
+            f"model                {folder.folder}/tagger.npz",
+        )
+
+    score = None
+    if test := splits.get("test"):
+        tags = tagger.tag([sentence.words for sentence in test])
+        write_conllu(folder.folder / "test.conllu", map(Sentence.with_tags, test, tags))
+        score = accuracy(itertools.chain.from_iterable(tags), test)
+        show(f"test accuracy        {'none: the file has no labels' if score is None else f'{score:.2%}'}")
+        show(f"tagged file          {folder.folder}/test.conllu")
+    folder.finish(test=score, **metrics)
+
+
+def choose_files(options: Options) -> dict[str, Path]:
+    given = [f"--{name}" for name in ("data", "train", "model") if getattr(options, name)]
+    if len(given) != 1:
+        raise ValueError(
+            f"Give exactly one of --data, --train and --model, got {' and '.join(given) or 'none'}."
+        )
+    if options.model and (options.dev or not options.test):
+        raise ValueError("--model tags a file without training. Give --test FILE, and no --dev.")
+    named = dataset_files(options.data) if options.data else {}
+    if options.data:
+        note(DATASETS[options.data].credit)
+    return named | {split: path for split in ("train", "dev", "test") if (path := getattr(options, split))}
+
+
+def learning_sets(
+    splits: dict[str, list[Sentence]], files: dict[str, Path]
+) -> tuple[list[Sentence], list[Sentence]]:
+    """The labelled sentences for training and for validation."""
+    labelled = {split: [s for s in sentences if any(s.tags)] for split, sentences in splits.items()}
+    for split in ("train", "dev"):
+        if labelled.get(split) == []:
+            raise ValueError(
+                f"{files[split]}: --{split} needs UPOS tags in column 4, got none. Is it for --test?"
+            )
+    training, validation = labelled["train"], labelled.get("dev")
+    if validation is None:
+        distinct = sorted(
+            {s.words for s in training}, key=lambda words: (zlib.crc32(" ".join(words).encode()), words)
+        )
+        if len(distinct) < 2:
+            raise ValueError(
+                f"{files['train']}: one sentence cannot serve for validation too. Add more, or --dev."
+            )
+        aside = set(distinct[::10])
+        training, validation = ([s for s in training if (s.words in aside) == side] for side in (False, True))
+
+    seen = {sentence.words for sentence in training}
+    for split, sentences in (("validation", validation), ("test", labelled.get("test", []))):
+        if (shared := sum(sentence.words in seen for sentence in sentences)) > len(sentences) / 5:
+            note(f"Warning: {shared} of {len(sentences)} {split} sentences are in --train too.")
+    return training, validation
+
+
+def learn(
+    training: list[Sentence], validation: list[Sentence], options: Options, folder: Run
+) -> tuple[Tagger, dict]:
+    words, tags = [w for s in training for w in s.words], [tag for s in training for tag in s.tags]
+    fine_tags = [tag and outer_parts(tag) for s in training for tag in s.fine_tags]
+    settings: dict[str, Any] = {
+        **vocabularies(words),
+        "tags": Vocabulary.build(filter(None, tags), unknown=None),
+        "fine_tags": Vocabulary.build(filter(None, fine_tags), max_size=MOST_FINE_TAGS),
+        **SIZES,
+    }
+    tagger = Tagger(**settings, rngs=nnx.Rngs(options.seed))
+    corpus, held_out = (tagger.encode([s.words for s in part]) for part in (training, validation))
+    labels = np.stack([label_ids(tags, tagger.tags), label_ids(fine_tags, tagger.fine_tags)])
+
+    def batches(epoch: int) -> list[Batch]:
+        shuffled = corpus.training_batches(np.random.default_rng([options.seed, epoch]))
+        return [batch | {"labels": labels[:, batch["positions"]]} for batch in shuffled]
+
+    def validate(tagger: Tagger) -> float | None:
+        return accuracy(tagger.predict(held_out), validation)
+
+    epochs = options.epochs or int(np.clip(round(WORDS_TO_READ / len(words)), FEWEST_EPOCHS, MOST_EPOCHS))
+    schedule = train.warmup_then_decay(LEARNING_RATE, steps=epochs * len(batches(0)))
+    optimizer = optax.adamw(schedule, b2=0.98, weight_decay=WEIGHT_DECAY)
+    recipe = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
+    return tagger, folder.fit("tagger", tagger, settings, loss, batches, **recipe)
+
+
+def loss(tagger: Tagger, batch: Batch) -> jax.Array:
+    main, fine = (
+        heads.cross_entropy(
+            logits, labels, lengths=batch["lengths"], mask=labels >= 0, label_smoothing=smoothing
+        )
+        for logits, labels, smoothing in zip(
+            tagger(batch), batch["labels"], (LABEL_SMOOTHING, 0), strict=True
+        )
+    )
+    return main + FINE_TAG_WEIGHT * fine
+
+
+def outer_parts(fine_tag: str) -> str:
+    """Where XPOS has a tag for each morpheme, the stem's and the ending's make a set small enough to learn.
+
+    >>> outer_parts("NNG+XSV+EC"), outer_parts("VBZ")
+    ('NNG+EC', 'VBZ')
+    """
+    return re.sub(r"\+.*\+", "+", fine_tag)
+
+
+def label_ids(tags: Sequence[str | None], vocabulary: Vocabulary) -> np.ndarray:
+    """-1 marks a word without a label."""
+    ids = np.full(len(tags), -1, np.int32)
+    ids[[tag is not None for tag in tags]] = vocabulary.encode(filter(None, tags))
+    return ids
+
+
+def accuracy(predicted: Iterable[str], sentences: Sequence[Sentence]) -> float | None:
+    """The fraction of labelled running words that are tagged right; None if no word has a label."""
+    labels = (tag for sentence in sentences for tag in sentence.tags)
+    hits = [tag == label for tag, label in zip(predicted, labels, strict=True) if label is not None]
+    return sum(hits) / len(hits) if hits else None

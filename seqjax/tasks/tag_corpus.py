@@ -1,0 +1,121 @@
+"""The input of the tagger: sentences as batches of words, affixes and spellings, all of one shape."""
+
+import itertools
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqjax.data import Vocabulary, bucket_length, pack, pad
+
+Batch = dict[str, Any]
+
+ROWS, WIDTH = 16, 48  # sentences lie end to end in the rows of a batch, and so do the spellings of its words
+HEAD, TAIL = 6, 8  # of a long word, only this many first and last characters are spelt out
+WORD_WITHHOLDING, AFFIX_WITHHOLDING = 30.0, 5.0
+
+
+def spelling(word: str) -> str:
+    return word if len(word) <= HEAD + TAIL else word[:HEAD] + word[-TAIL:]
+
+
+def affixes_of(word: str) -> list[str]:
+    """A word's shape, as runs of Unicode categories, then its beginnings and endings.
+
+    >>> affixes_of("Tagging")
+    ['LuLl', 'ta-', 'tag-', 'tagg-', '-g', '-ng', '-ing', '-ging']
+    """
+    shape = "".join(kind for kind, _ in itertools.groupby(map(unicodedata.category, spelling(word))))
+    word = word.lower()
+    return [shape, *(f"{word[:n]}-" for n in (2, 3, 4)), *(f"-{word[-n:]}" for n in (1, 2, 3, 4))]
+
+
+def vocabularies(running_words: Sequence[str]) -> dict[str, Vocabulary]:
+    """The vocabularies of a training text. Their sizes are capped, since each step updates every entry."""
+    affixes = itertools.chain.from_iterable(map(affixes_of, set(running_words)))
+    return {
+        "words": Vocabulary.build(map(str.lower, running_words), max_size=16_000),
+        "affixes": Vocabulary.build(affixes, min_count=3, max_size=10_000),
+        "characters": Vocabulary.build("".join(running_words), min_count=2),
+    }
+
+
+class Corpus:
+    """Encoded sentences. A distinct word is encoded once, and spelt out once in each batch that has it."""
+
+    def __init__(
+        self,
+        sentences: Sequence[Sequence[str]],
+        words: Vocabulary,
+        affixes: Vocabulary,
+        characters: Vocabulary,
+    ) -> None:
+        running = [unicodedata.normalize("NFC", word) for sentence in sentences for word in sentence]
+        distinct = Vocabulary(dict.fromkeys(running), unknown=None)
+        self.text = distinct.encode(running)  # indexes the tables below
+        self.lengths = np.array([len(sentence) for sentence in sentences])
+        self.words = words.encode(map(str.lower, distinct.tokens))
+        self.affixes = np.stack([affixes.encode(affixes_of(word)) for word in distinct.tokens])
+        self.spellings, self.spelling_lengths = pad([characters.encode(spelling(w)) for w in distinct.tokens])
+
+    def batches(self) -> list[Batch]:
+        """Every sentence, whole. A batch's `positions` say which running word is in each slot."""
+        width = bucket_length(self.lengths.max(), shortest=2 * WIDTH)
+        rows = max(1, 2 * ROWS * WIDTH // width)
+        return self._batches(np.arange(len(self.text)), self.lengths, rows, width)
+
+    def training_batches(self, rng: np.random.Generator) -> list[Batch]:
+        """The sentences in random order, cut where they exceed a row, with rare words often withheld."""
+        pieces = []
+        for sentence in np.split(np.arange(len(self.text)), self.lengths.cumsum()[:-1]):
+            pieces += (
+                np.array_split(sentence, -(-len(sentence) // WIDTH)) if len(sentence) > WIDTH else [sentence]
+            )
+        pieces = [pieces[index] for index in rng.permutation(len(pieces))]
+        batches = self._batches(np.concatenate(pieces), np.array([len(p) for p in pieces]), ROWS, WIDTH)
+
+        # Something seen n times passes as unknown with probability a / (a + n), which teaches the model to
+        # read spellings. For words, a follows the share of words seen once: that of new words in new text.
+        novelty = np.sum(np.bincount(self.text) == 1) / len(self.text)
+        for name, a in {"words": WORD_WITHHOLDING * novelty, "affixes": AFFIX_WITHHOLDING}.items():
+            counts = np.bincount(getattr(self, name)[self.text].ravel())
+            for batch in batches:
+                batch[name] *= rng.random(batch[name].shape) >= a / (a + counts[batch[name]])
+        return batches
+
+    def _batches(self, positions: np.ndarray, lengths: np.ndarray, rows: int, width: int) -> list[Batch]:
+        """Pack the running words at `positions`, which form sentences of `lengths`."""
+        packing, batches = pack(lengths, width), []
+        for first in range(0, len(packing.lengths), rows):
+            chosen = slice(first, first + rows)
+            batch = {
+                "positions": _grow(positions[packing.steps[chosen]], rows),
+                "lengths": _grow(packing.lengths[chosen], rows),
+                "sentence_ids": _grow(packing.segment_ids[chosen], rows, -1),
+            }
+            batches.append(batch | self._look_up(self.text[batch["positions"]]))
+        spelling_rows = bucket_length(max(len(batch["characters"]) for batch in batches), growth=1.25)
+        for batch in batches:
+            for name in ("characters", "character_lengths", "spelling_ids"):
+                batch[name] = _grow(batch[name], spelling_rows)
+        return batches
+
+    def _look_up(self, text: np.ndarray) -> Batch:
+        distinct, which = np.unique(text, return_inverse=True)
+        lengths = self.spelling_lengths[distinct]
+        characters = self.spellings[distinct][np.arange(self.spellings.shape[1]) < lengths[:, None]]
+        packing = pack(lengths, WIDTH)
+        return {
+            "words": self.words[text],
+            "affixes": self.affixes[text],
+            "characters": characters[packing.steps],
+            "character_lengths": packing.lengths,
+            "spelling_ids": packing.segment_ids,
+            "first_characters": packing.starts[which],
+            "last_characters": (packing.starts + lengths - 1)[which],
+        }
+
+
+def _grow(array: np.ndarray, rows: int, value: int = 0) -> np.ndarray:
+    return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), value, array.dtype)])

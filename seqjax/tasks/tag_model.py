@@ -1,0 +1,95 @@
+"""The model of `seqjax tag`: a BiLSTM over each word's characters, under a BiLSTM over the sentence."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from seqjax import nn
+from seqjax.data import Vocabulary
+from seqjax.tasks.tag_corpus import Batch, Corpus
+
+
+class Tagger(nnx.Module):
+    """A part-of-speech tagger. `tagger.tag([["It", "works"]])` gives the tags of each sentence.
+
+    `fine_tags` are a second output, used in training only: they tell more about each word than `tags` do.
+    """
+
+    def __init__(
+        self,
+        *,
+        words: Vocabulary,
+        affixes: Vocabulary,
+        characters: Vocabulary,
+        tags: Vocabulary,
+        fine_tags: Vocabulary,
+        embedding_size: int,
+        character_size: int,
+        spelling_size: int,
+        hidden_size: int,
+        num_layers: int,
+        dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        def embedding(vocabulary: Vocabulary, size: int, scale: float) -> nnx.Embed:
+            return nnx.Embed(len(vocabulary), size, embedding_init=nnx.initializers.normal(scale), rngs=rngs)
+
+        self.words, self.affixes, self.characters = words, affixes, characters
+        self.tags, self.fine_tags = tags, fine_tags
+        self.word_embedding = embedding(words, embedding_size, 0.1)
+        self.affix_embedding = embedding(affixes, embedding_size, 0.1)
+        self.character_embedding = embedding(characters, character_size, 0.5)
+        self.spelling_lstm = nn.LSTM(character_size, spelling_size, bidirectional=True, rngs=rngs)
+        word_size = 2 * embedding_size + 2 * spelling_size
+        self.sentence_lstm = nn.LSTM(
+            word_size, hidden_size, num_layers=num_layers, bidirectional=True, dropout=dropout, rngs=rngs
+        )
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.output = nnx.Linear(2 * hidden_size, len(tags) + len(fine_tags), rngs=rngs)
+
+    def __call__(self, batch: Batch) -> list[jax.Array]:
+        """The logits `[rows, width, classes]` of the tags and of the fine tags."""
+        word, affixes = self.word_embedding(batch["words"]), self.affix_embedding(batch["affixes"]).sum(-2)
+        inputs = self.dropout(jnp.concatenate([word, affixes, *self.read_spellings(batch)], axis=-1))
+        states = self.sentence_lstm(inputs, lengths=batch["lengths"], segment_ids=batch["sentence_ids"])
+        return jnp.split(self.output(self.dropout(states)), [len(self.tags)], axis=-1)
+
+    def read_spellings(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """For each word, the state of each direction once it has reached the word's far end."""
+        inputs = self.character_embedding(batch["characters"])
+        states = self.spelling_lstm(
+            inputs, lengths=batch["character_lengths"], segment_ids=batch["spelling_ids"]
+        )
+        states = states.reshape(-1, 2, states.shape[-1] // 2)
+        return states[batch["last_characters"], 0], states[batch["first_characters"], 1]
+
+    def encode(self, sentences: Sequence[Sequence[str]]) -> Corpus:
+        return Corpus(sentences, self.words, self.affixes, self.characters)
+
+    def predict(self, corpus: Corpus) -> list[str]:
+        """The likeliest tag of each running word."""
+        predicted, (graph, state) = np.zeros(len(corpus.text), np.int32), nnx.split(self)
+        for batch in corpus.batches():
+            real = batch["sentence_ids"] >= 0
+            predicted[batch["positions"][real]] = np.asarray(_likeliest(graph, state, batch))[real]
+        return self.tags.decode(predicted)
+
+    def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
+        """The likeliest tag of each word of each sentence."""
+        for sentence in sentences:
+            if isinstance(sentence, str) or not all(sentence):
+                raise ValueError(
+                    f"Each sentence must be a list of non-empty words, got {sentence!r:.60}. Split it first."
+                )
+        tags = iter(self.predict(self.encode(sentences)) if any(sentences) else [])
+        return [list(itertools.islice(tags, len(sentence))) for sentence in sentences]
+
+
+@jax.jit
+def _likeliest(graph: Any, state: Any, batch: Batch) -> jax.Array:
+    return nnx.merge(graph, state)(batch)[0].argmax(-1)

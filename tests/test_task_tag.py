@@ -1,0 +1,172 @@
+"""`seqjax tag`, on a toy language, and the run folders that all tasks share."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from seqjax.__main__ import main
+from seqjax.data import read_conllu
+from seqjax.tasks import tag
+from seqjax.train import load_model
+
+
+def treebank(path, sentences, seed, labelled=True):
+    """An ending gives a word's tag, except for "ko", whose tag the next word gives."""
+    rng, blocks = np.random.default_rng(seed), []
+    for number in range(sentences):
+        rows = [f"# sent_id = {number}", "1-2\tjoined" + "\t_" * 8]
+        for index, ending in enumerate(rng.choice(["다", "s"], size=rng.integers(1, 5))):
+            label, before = ("VERB", "AUX") if ending == "다" else ("NOUN", "DET")
+            word = "".join(rng.choice(list("abcdefg"), size=4)) + ending
+            for offset, (form, upos) in enumerate([("ko", before), (word, label)], start=1):
+                rows.append(
+                    f"{2 * index + offset}\t{form}\tlemma\t{upos if labelled else '_'}\t_\t_\t0\tdep\t_\t_"
+                )
+        blocks.append("\n".join([*rows, "2.1\tempty\t_\tX" + "\t_" * 6]) + "\n\n")
+    path.write_text("".join(blocks), encoding="utf-8")
+    return str(path)
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A folder with a finished run in `run`, and the command that made it."""
+    folder = tmp_path_factory.mktemp("tag")
+    command = [
+        "tag",
+        "--train",
+        treebank(folder / "train", 400, 0),
+        "--test",
+        treebank(folder / "test", 30, 1),
+    ]
+    command += ["--epochs", "8", "--out", str(folder / "run")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tag, "SIZES", tag.SIZES | {"spelling_size": 16, "hidden_size": 16, "num_layers": 1})
+        assert main(command) == 0
+        yield folder, command
+
+
+@pytest.fixture(scope="module")
+def tagger(trained):
+    return load_model(trained[0] / "run/tagger.npz", tag.Tagger)
+
+
+def test_it_learns_spelling_and_right_context(trained):
+    folder, _ = trained
+    assert metrics(folder / "run")["test"] == 1
+    assert (folder / "run/test.conllu").read_bytes() == (folder / "test").read_bytes()
+
+
+def test_a_saved_tagger_labels_a_file_without_labels(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unlabelled = treebank(tmp_path / "new", 30, 1, labelled=False)
+    for _ in range(2):
+        assert main(["tag", "--model", str(trained[0] / "run"), "--test", unlabelled]) == 0
+    run, _ = (tmp_path / "runs").iterdir()
+    assert metrics(run)["test"] is None
+    assert (run / "test.conllu").read_bytes() == (trained[0] / "test").read_bytes()
+
+
+def test_unknown_tags_are_misses_and_missing_ones_do_not_count(trained, tmp_path):
+    text = (trained[0] / "test").read_text(encoding="utf-8")
+    (tmp_path / "test").write_text(text.replace("AUX", "NEW").replace("DET", "_"), encoding="utf-8")
+    arguments = ["--model", trained[0] / "run", "--test", tmp_path / "test", "--out", tmp_path / "run"]
+    assert main(["tag", *map(str, arguments)]) == 0
+    right = text.count("VERB") + text.count("NOUN")
+    assert metrics(tmp_path / "run")["test"] == right / (right + text.count("AUX"))
+
+
+def test_a_sentence_is_scored_the_same_alone_and_packed_among_others(trained, tagger):
+    sentences = [sentence.words for sentence in read_conllu(trained[0] / "test")]
+
+    def logits(sentences, index):
+        [batch] = tagger.encode(sentences).batches()
+        return tagger(batch)[0][batch["sentence_ids"] == index]
+
+    np.testing.assert_allclose(logits(sentences, 5), logits(sentences[5:6], 0), atol=1e-5)
+
+
+def test_long_and_empty_input(tagger):
+    assert tagger.tag([[], ["ko", "a" * 500 + "다"] * 100]) == [[], ["AUX", "VERB"] * 100]
+    assert tagger.tag([[]]) == [[]]
+    with pytest.raises(ValueError, match="list of non-empty words"):
+        tagger.tag(["ko abcs"])
+
+
+def test_training_batches_hold_each_word_once(tagger):
+    batches = tagger.encode([["ko"] * length for length in (1, 48, 49, 2000)]).training_batches(
+        np.random.default_rng(0)
+    )
+    assert sorted(np.concatenate([b["positions"][b["sentence_ids"] >= 0] for b in batches])) == list(
+        range(2098)
+    )
+    assert len({tuple(array.shape for array in batch.values()) for batch in batches}) == 1
+
+
+def test_validation_set_aside_shares_no_sentence_with_training(trained, capsys):
+    sentences = read_conllu(trained[0] / "test")
+    training, validation = tag.learning_sets({"train": sentences * 2, "test": sentences}, {})
+    assert (len(training), len(validation)) == (54, 6)
+    assert not set(training) & set(validation)
+    assert "27 of 30 test sentences are in --train" in capsys.readouterr().err
+
+
+def test_a_run_folder_is_resumed_but_never_overwritten(trained, capsys):
+    folder, command = trained
+    before = metrics(folder / "run")
+    for extra, message in [
+        ([], "add --resume"),
+        (["--resume", "--seed", "1"], "the same seed"),
+        (["--resume", "--dev", str(folder / "test")], "the same data"),
+        (["--resume", "--out", str(folder)], "holds files"),
+    ]:
+        assert main(command + extra) == 1
+        assert message in capsys.readouterr().err
+    assert main([*command, "--resume"]) == 0
+    assert "epoch" not in capsys.readouterr().err
+    assert metrics(folder / "run") | {"seconds": 0} == before | {"seconds": 0}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tag", "exactly one of"),
+        ("tag --data ewt", "ud-english-ewt"),
+        ("tag --train missing", "No such file"),
+        ("tag --train unlabelled", "needs UPOS tags"),
+        ("tag --train one", "one sentence"),
+        ("tag --train one --dev one --test escape", r"escape, line 1: .*\\x1b\[2J"),
+        ("tag --train one --dev one --out one", "one"),
+        ("tag --train one --resume", "Add --out"),
+        ("tag --train one --epochs 0", "at least 1"),
+        ("tag --train one --seed -1", "--seed"),
+        ("tag --model one", "Give --test"),
+        ("tag --model one --test one", "not a seqjax model"),
+        ("cloze escape", "too little text"),
+        ("cloze --fill whole", "a _ for each blank"),
+        ("cloze --model one", "Give --fill"),
+    ],
+)
+def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    treebank(tmp_path / "one", 1, 0)
+    treebank(tmp_path / "unlabelled", 3, 0, labelled=False)
+    (tmp_path / "escape").write_text("\x1b[2J")
+    assert main(arguments.split()) == 1
+    [line] = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Warning")]
+    assert re.match(f"seqjax (tag|cloze): .*{message}", line)
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "seqjax", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "cloze" in result.stdout
+    assert "jaxlib" not in result.stderr
