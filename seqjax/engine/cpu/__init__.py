@@ -1,5 +1,12 @@
-from seqjax.engine.step import Unsupported
+"""The CPU back end: a step's whole time loop, compiled by LLVM to vector code and run on XLA's threads.
 
+graph.py     the step as pointwise expressions between products and reductions
+plan.py      when each of them is computed, and what is kept
+kernel.py    the loops over rows and time; schedule.py, passes.py and products.py fill them
+runtime.py   the entry point that XLA calls, and its threads
+call.py      the kernel as a JAX function
+"""
 
-def check(step):
-    raise Unsupported("no kernel")
+from seqjax.engine.cpu.call import check, run
+
+__all__ = ["check", "run"]

@@ -1,0 +1,171 @@
+"""Emits a kernel. For one part of the rows of one track, it does:
+
+for each tile of rows:
+    load the carry; zero the outputs at padding
+    for each block of real steps:
+        the work before the recurrence, on the whole block
+        the recurrence, step by step
+        the work after it, and the totals, on the whole block
+"""
+
+from typing import Any, NamedTuple
+
+from seqjax.engine.cpu import products, runtime
+from seqjax.engine.cpu.graph import Operand, Product, Source, width_of
+from seqjax.engine.cpu.host import Target
+from seqjax.engine.cpu.ir import INT, Function, Module, Value
+from seqjax.engine.cpu.memory import Frame, Memory, padded, read_settings, stride
+from seqjax.engine.cpu.passes import copy, emit_pass
+from seqjax.engine.cpu.plan import Phase, Plan, Result
+from seqjax.engine.cpu.products import Multiplier, Strided
+from seqjax.engine.cpu.schedule import Schedule
+from seqjax.engine.cpu.translate import Program
+from seqjax.engine.step import flat
+
+
+class Kernel(NamedTuple):
+    text: str
+    libraries: list[str]  # the modules that it calls
+
+
+def emit(program: Program, plan: Plan, residuals: int, target: Target) -> Kernel:
+    """`residuals` is the number of last ys that need no zeros at padding."""
+    module, memory = Module(), Memory(program, plan)
+    with module.function("prepare", *runtime.TASK) as code:
+        frame = Frame(*code.parameters, program)  # type: ignore[call-arg, arg-type]
+        for matrix, offset in memory.packed.items():
+            weights = frame.operand(program.operands.shared[matrix.index]).start
+            products.pack(weights, frame.packed() + offset, matrix, target, frame.part, frame.settings.parts)
+    with module.function("run", *runtime.TASK) as code:
+        part = _Part(code, program, plan, memory, target)
+        part.emit(zeroed=len(program.ys) - residuals)
+
+    def threads_and_parts(call_frame: Value) -> tuple[Value, Value]:
+        settings, tracks = read_settings(call_frame)
+        return settings.threads, settings.parts * tracks
+
+    runtime.emit_handler(module, threads_and_parts)
+    routines = [products.routine(vectors, target) for vectors in sorted(part.multiplier.routines)]
+    return Kernel(str(module), [runtime.launcher(), *routines])
+
+
+class _Part:
+    """Scratch holds a row for each slot of the block, or else for each row of the current step.
+
+    The carry is held by slot too: a step reads it at its own slots, and writes it to those of the next step.
+    """
+
+    def __init__(self, code: Function, program: Program, plan: Plan, memory: Memory, target: Target) -> None:
+        self.code, self.program, self.plan, self.memory, self.lanes = (
+            code,
+            program,
+            plan,
+            memory,
+            target.lanes,
+        )
+        self.frame = frame = Frame(code.parameters[0], code.parameters[1], program)
+        self.multiplier = Multiplier(code, target)
+        self.schedule = Schedule(
+            lambda token: frame.mask.at(token).load(), frame.counts, frame.steps, frame.direction
+        )
+        self.operands = {operand: frame.operand(operand) for operand in flat(program.operands)}
+        self.ys = [frame.y(i, width_of(vector)) for i, vector in enumerate(program.ys)]
+        self.totals = [Strided(frame.total(i), padded(total.width)) for i, total in enumerate(program.totals)]
+        self.packed, start = frame.packed(), frame.scratch()
+        self.scratch = {
+            source: start + offset for source, offset in memory.scratch(frame.settings)[0].items()
+        }
+
+    def emit(self, zeroed: int) -> None:
+        code, frame, schedule = self.code, self.frame, self.schedule
+        parts, tile_rows = frame.settings.parts, frame.settings.tile_rows
+        for total, accumulator in zip(self.program.totals, self.totals, strict=True):
+            copy(None, accumulator.start, total.height * accumulator.row, self.lanes)
+
+        def rank(i: Value) -> Value:
+            """Rows are dealt to the parts back and forth, longest first, which evens out their work."""
+            return i * parts + (i & 1).equals(0).select(frame.part, parts - 1 - frame.part)
+
+        rounds = frame.rows // parts
+        my_rows = (rank(rounds) < frame.rows).select(rounds + 1, rounds)
+        with code.range(0, my_rows, tile_rows) as first:
+            size = (my_rows - first).at_most(tile_rows)
+            schedule.start_tile(size, lambda j: frame.order[rank(first + j)].cast("sext", INT))
+            with code.range(0, size) as j:
+                for carry in self.program.operands.carry:
+                    copy(
+                        self.operands[carry].at(schedule.rows[j]),
+                        self._slot(carry, j),
+                        carry.width,
+                        self.lanes,
+                    )
+                self._zero_padding(schedule.rows[j], zeroed)
+            self._return_carry(schedule.alive.get(), size, code.value(0))
+            with code.while_(lambda: schedule.alive.get() > 0):
+                self._block()
+
+    def _block(self) -> None:
+        code, schedule, zero = self.code, self.schedule, self.code.value(0)
+        steps, slots = schedule.fill_block(self.frame.settings.slots)
+        self._phase(Phase.BEFORE, zero, slots, zero)
+        start = code.variable(0)
+        with code.range(0, steps) as step:
+            running = schedule.running[step]
+            self._phase(Phase.RECURRENCE, start.get(), running, step)
+            start.add(running)
+            self._return_carry(schedule.running[step + 1], running, start.get())
+        self._phase(Phase.AFTER, zero, slots, zero)
+        for total, accumulator in zip(self.program.totals, self.totals, strict=True):
+            for pair in total.pairs:
+                left, right = (Strided(self.scratch[source], stride(source.width)) for source in pair)
+                self.multiplier.add_outer(slots, left, right, accumulator, total.height, total.width)
+        with code.range(0, schedule.alive.get()) as j:
+            for carry in self.program.operands.carry:
+                copy(self._slot(carry, slots + j), self._slot(carry, j), carry.width, self.lanes)
+
+    def _phase(self, phase: Phase, start: Value, count: Value, step: Value) -> None:
+        """Does a phase's work on `count` slots from `start` on."""
+
+        def in_scratch(source: Source, j: Any) -> Value:
+            return self._slot(source, start + j if self.plan.scratch.get(source, True) else j)
+
+        def locate(place: Source | Result, j: Value) -> tuple[Value, Value | None]:
+            group = getattr(place, "group", None)
+            if group in ("xs", "ys"):
+                rows = self.ys[place.index] if isinstance(place, Result) else self.operands[place]
+                return rows.at(self.schedule.slot_tokens[start + j]), rows.stride * self.frame.direction
+            if isinstance(place, Result):
+                return in_scratch(self.program.operands.carry[place.index], count + j), None
+            if group == "context":
+                return self.operands[place].at(self.schedule.slot_rows[start + j]), None
+            return (self.operands[place].start if group == "shared" else in_scratch(place, j)), None
+
+        for job in self.plan.work[phase]:
+            if isinstance(job, Product):
+                a, c = (Strided(in_scratch(source, 0), stride(source.width)) for source in (job.row, job))
+                weights = self.packed + self.memory.packed[job.matrix]
+                self.multiplier.by_weights(count, a, weights, job.matrix, c, backwards=(step & 1).differs(0))
+            else:
+                with self.code.range(0, count) as j:
+                    emit_pass(self.code, job, lambda place: locate(place, j), self.lanes)
+
+    def _slot(self, source: Source, slot: Any) -> Value:
+        return self.scratch[source] + slot * stride(source.width)
+
+    def _return_carry(self, first: Value, stop: Value, slot: Value) -> None:
+        """Writes out the carry of the tile's rows `first` to `stop`, which have ended; row 0's is at `slot`."""
+        carry: Operand
+        with self.code.range(first, stop) as j:
+            for carry in self.program.operands.carry:
+                final = self.frame.final_carry(carry).at(self.schedule.rows[j])
+                copy(self._slot(carry, slot + j), final, carry.width, self.lanes)
+
+    def _zero_padding(self, row: Value, zeroed: int) -> None:
+        code, steps = self.code, self.frame.steps
+        with (
+            code.when(self.schedule.count(row) < steps),
+            code.range(row * steps, (row + 1) * steps) as token,
+            code.when(self.frame.mask.at(token).load().equals(0)),
+        ):
+            for rows, vector in zip(self.ys[:zeroed], self.program.ys, strict=False):
+                copy(None, rows.at(token), width_of(vector), self.lanes)
