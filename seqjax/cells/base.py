@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class DenseCell:
     """The parameters of a cell whose gates are affine in its input and its state.
 

@@ -13,7 +13,7 @@ from seqjax.cells.base import DenseCell, affine, init_dense, like
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class GRUCell(DenseCell):
     """The gated recurrent unit (Cho et al. 2014), with gates r, z, n. Its carry and its output are both h.
 

@@ -20,7 +20,7 @@ class LSTMState(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class LSTMCell(DenseCell):
     """Long short-term memory (Hochreiter and Schmidhuber 1997), with Graves's (2013) optional peepholes p.
 

@@ -14,7 +14,7 @@ ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "sigmoid": jax.nn.sigmoid}
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class RNNCell(DenseCell):
     """The plain recurrent cell (Elman 1990). Its carry and its output are both h.
 

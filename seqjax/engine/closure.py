@@ -38,6 +38,26 @@ class Closure:
     def __call__(self, *args: Any) -> Any:
         return self.code.out_tree.unflatten(jaxprs.call(self.code.jaxpr, self.consts + jax.tree.leaves(args)))
 
+    def with_shared(self, change: Callable[[Any], Any]) -> Callable[..., Any]:
+        """The function with `change` applied, once and now, to the values that do not depend on its arguments."""
+        code, types = self.code, [var.aval for var in self.code.jaxpr.invars]
+        flat = jaxprs.trace_flat(lambda *args: jaxprs.call(code.jaxpr, [*self.consts, *args]), types, ["jit"])
+        jaxpr = flat.jaxpr
+        impure = [var for eqn in jaxpr.eqns if eqn.effects for var in eqn.outvars]
+        varies = jaxprs.dependents(jaxpr.eqns, [*jaxpr.invars, *impure])
+        later = [eqn for eqn in jaxpr.eqns if eqn.effects or not varies.isdisjoint(eqn.outvars)]
+        read = jaxprs.variables([*jaxpr.outvars, *(atom for eqn in later for atom in eqn.invars)])
+        shared = [var for var in read if var not in varies]
+        consts = dict(zip(jaxpr.constvars, flat.consts, strict=True))
+        values = jaxprs.evaluate(jaxprs.needed(jaxpr.eqns, shared)[0], consts, shared)
+        known = dict(zip(shared, map(change, values), strict=True))
+
+        def changed(*args: Any) -> Any:
+            given = dict(zip(jaxpr.invars, jax.tree.leaves(args), strict=True))
+            return code.out_tree.unflatten(jaxprs.evaluate(later, known | given, jaxpr.outvars))
+
+        return changed
+
     @property
     def out_avals(self) -> Any:
         return self.code.out_tree.unflatten([atom.aval for atom in self.code.jaxpr.outvars])

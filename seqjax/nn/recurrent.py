@@ -183,8 +183,8 @@ class _Stacked(Recurrent):
 
 def _merged_width(merge: Merge, width: int) -> int:
     if callable(merge):
-        one: Array = jax.ShapeDtypeStruct((1, 1, width), jnp.float32)  # type: ignore[assignment]
-        return jax.eval_shape(merge, one, one).shape[-1]
+        one: Array = jax.ShapeDtypeStruct((width,), jnp.float32)  # type: ignore[assignment]
+        return jax.eval_shape(merge, one, one).size
     return 2 * width if merge == "concat" else width
 
 

@@ -65,7 +65,7 @@ def _platform() -> str:
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
-@functools.partial(jax.jit, static_argnames=("implementation", "concatenate"), inline=True)
+@functools.partial(jax.jit, static_argnames=("implementation", "concatenate"))
 def run(
     directions: Sequence[Direction],
     xs: Any,

@@ -50,7 +50,7 @@ def pool(
     return _pool(ys, layout, mode, bool(bidirectional))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _pool(ys: Array, layout: Layout, mode: str, bidirectional: bool) -> Array:
     ys, real = layout.to_steps(ys), layout.real_steps()
     real = jnp.ones(ys.shape[:2], bool) if real is None else real

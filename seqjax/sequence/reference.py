@@ -1,13 +1,13 @@
 """`implementation="scan"`: `jax.lax.scan` over the masked step. It defines what every other one returns."""
 
-import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import Closure
+from seqjax.engine import Closure, internals
 
 
 def where(flags: Array, chosen: Any, otherwise: Any) -> Any:
@@ -27,7 +27,10 @@ def first_flagged(flags: Array, tree: Any, reverse: bool = False) -> Any:
     It is a masked sum rather than a gather, so a sharded batch is never collected on one device.
     """
     axis = flags.ndim - 1
-    first = flags & (jax.lax.cumsum(flags.astype(jnp.int32), axis, reverse) == 1)
+    ranks = jax.lax.broadcasted_iota(jnp.int32, flags.shape, axis) * (-1 if reverse else 1)
+    first = ranks == jnp.where(flags, ranks, flags.shape[axis]).min(
+        axis, keepdims=True, initial=flags.shape[axis]
+    )
 
     def pick(a: Array) -> Array:
         if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
@@ -54,11 +57,11 @@ def scan(
     # real step at all, the weights get no gradient.
     stand_in = first_flagged(real.any(1), (carry, first_flagged(real, xs, reverse), context))
     stand_in = jax.lax.stop_gradient(jax.tree.map(lambda a: a[None], stand_in))
-    step = dataclasses.replace(step, consts=[_gradient_if(real.any(), a) for a in step.consts])
+    guarded = step.with_shared(functools.partial(_gradient_if, real.any()))
 
     def masked_body(carry: Any, now: tuple[Array, Any]) -> tuple[Any, Any]:
         is_real, x = now
-        new_carry, y = jax.vmap(step)(*where(is_real, (carry, x, context), stand_in))
+        new_carry, y = jax.vmap(guarded)(*where(is_real, (carry, x, context), stand_in))
         return where(is_real, (new_carry, y), (carry, zeros_like(y)))
 
     carry, ys = jax.lax.scan(masked_body, carry, _swap((real, xs)), reverse=reverse)
@@ -70,4 +73,8 @@ def _swap(tree: Any) -> Any:
 
 
 def _gradient_if(flag: Array, a: Array) -> Array:
-    return jnp.where(flag, a, jax.lax.stop_gradient(a)) if jnp.issubdtype(a.dtype, jnp.inexact) else a
+    aval = jax.typeof(a)
+    keeps_type = internals.varying_axes([jax.typeof(flag)]) <= internals.varying_axes([aval])
+    if keeps_type and isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact):
+        return jnp.where(flag, a, jax.lax.stop_gradient(a))
+    return a

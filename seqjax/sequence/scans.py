@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from seqjax.sequence import dispatch, reference
+from seqjax.sequence import dispatch
 from seqjax.sequence.layout import Layout, find_layout
 from seqjax.sequence.tracing import Direction, trace_direction
 
@@ -88,7 +88,7 @@ def bidirectional(
     Args:
         carry: a pair (forward, backward), or None to ask the cells.
         merge: "concat" (along the last feature axis), "sum", "mean", "product", or a function of the two
-            directions' whole outputs. The other arguments are those of `scan`.
+            directions' outputs at one step. The other arguments are those of `scan`.
 
     Returns:
         The final carries (forward, backward), and the merged outputs, zero at padding.
@@ -113,7 +113,7 @@ def bidirectional(
         directions, xs, context, layout, implementation=implementation, concatenate=concatenate
     )
     if callable(merge):
-        ys = _merge_real_steps(merge, ys, layout)
+        ys = _merge_real_steps(merge, ys, layout, "scan" if implementation == "scan" else None)
     elif not concatenate:
         _check_same_shapes(merge, ys)
         ys = jax.tree.map(MERGES[merge], *ys)
@@ -185,15 +185,15 @@ def _check_same_shapes(merge: str, ys: Sequence[Any]) -> None:
         )
 
 
-def _merge_real_steps(merge: Callable[[Any, Any], Any], ys: Sequence[Any], layout: Layout) -> Any:
-    """A user's function may make anything of the zeros at padding, so its result is zeroed there again."""
-    merged, real = merge(*ys), layout.real_steps()
-    if real is None:
-        return merged
-    real = layout.from_steps(real)
-    if any(leaf.shape[: real.ndim] != real.shape for leaf in jax.tree.leaves(merged)):
-        raise ValueError(
-            f"A merge function must keep the batch and time axes {real.shape}, but returned shapes "
-            f"{[leaf.shape for leaf in jax.tree.leaves(merged)]}."
-        )
-    return reference.where(real, merged, reference.zeros_like(merged))
+def _merge_real_steps(
+    merge: Callable[[Any, Any], Any], ys: Sequence[Any], layout: Layout, implementation: str | None
+) -> Any:
+    """A scan without a carry, so that what a user's function would make of padding reaches nothing."""
+    axes: Any = {
+        "batch_ndim": layout.batch_ndim,
+        "time_major": layout.time_major,
+        "implementation": implementation,
+    }
+    return scan(lambda _, both: ((), merge(*both)), (), ys, lengths=layout.lengths, mask=layout.mask, **axes)[
+        1
+    ]

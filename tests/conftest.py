@@ -1,0 +1,38 @@
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(autouse=True)
+def default_implementation(monkeypatch):
+    monkeypatch.delenv("SEQJAX_IMPLEMENTATION", raising=False)
+
+
+@pytest.fixture(params=["scan", "xla", "fused"])
+def implementation(request):
+    """Runs a test on every implementation. The kernel is the CPU's, so that case runs there."""
+    with jax.default_device(jax.devices("cpu" if request.param == "fused" else None)[0]):
+        yield request.param
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one whenever XLA compiles a program."""
+    events = []
+
+    def listener(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)

@@ -1,0 +1,181 @@
+"""The CPU kernel: that it runs, its accuracy, its targets, its threads and its contract with XLA."""
+
+import concurrent.futures
+import functools
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import CELLS, assert_close, kernels_and_loops, make_cell, noise
+
+import seqjax
+from seqjax.engine.cpu import call, compiler, host, kernel, runtime
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+@jax.tree_util.register_pytree_node_class
+class LayerNormLSTM:
+    """A cell that the library has never seen."""
+
+    def __init__(self, weights):
+        self.weights = weights
+
+    def tree_flatten(self):
+        return [self.weights], None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+    def initial_carry(self, x):
+        return jnp.zeros(5), jnp.zeros(5)
+
+    def __call__(self, state, x):
+        (w, gain), (c, h) = self.weights, state
+        z = jnp.concatenate([x, h]) @ w
+        i, f, g, o = ((z - z.mean()) / jnp.sqrt(z.var() + 1e-5) * gain).reshape(4, 5)
+        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return (c, h), h
+
+
+BUILDERS = {name: functools.partial(make_cell, name, 3, 5) for name in CELLS}
+BUILDERS["own"] = lambda: LayerNormLSTM((noise(8, 20), noise(20)))
+for flax_cell in (nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell, nnx.SimpleCell):
+    BUILDERS[f"nnx.{flax_cell.__name__}"] = lambda build=flax_cell: build(3, 5, rngs=nnx.Rngs(0))
+
+
+def gradient(implementation=None, **options):
+    def loss(cell, xs):
+        return jnp.sin(
+            seqjax.bidirectional(cell, cell, None, xs, implementation=implementation, **options)[1]
+        ).sum()
+
+    return jax.jit(jax.value_and_grad(loss, (0, 1)))
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_gradient_is_two_kernels_and_no_loop(name):
+    args = BUILDERS[name](), noise(4, 6, 3)
+    options = {"lengths": [6, 2, 0, 5], "segment_ids": noise(4, 6) > 0}
+    kernels, loops = kernels_and_loops(gradient(**options), *args)
+    assert (len(kernels), loops) == (2, 0)
+    assert_close(gradient(**options)(*args), gradient("scan", **options)(*args), 1e-4)
+
+
+def test_new_batch_sizes_and_lengths_reuse_the_kernels():
+    cell = make_cell("lstm", 3, 5)
+    first, second = (kernels_and_loops(gradient(), cell, noise(*shape, 3)) for shape in [(1, 2), (37, 300)])
+    assert first == second
+
+
+@pytest.mark.parametrize("isa", host.available_targets())
+@pytest.mark.parametrize(
+    ("rows", "steps", "inputs", "hidden"), [(1, 700, 1, 1), (131, 9, 36, 46), (7, 20, 70, 161)]
+)
+def test_awkward_shapes_on_each_instruction_set(isa, rows, steps, inputs, hidden, monkeypatch):
+    monkeypatch.setenv("SEQJAX_ISA", isa)
+    args, mask = (make_cell("gru", inputs, hidden), noise(rows, steps, inputs)), noise(rows, steps) < 1
+    assert_close(gradient("fused", mask=mask)(*args), gradient("scan", mask=mask)(*args), 5e-5)
+
+
+@pytest.mark.parametrize(
+    ("target", "multiply_add", "foreign"),
+    [(host.AVX512, "%zmm", "fmla"), (host.AVX2, "%ymm", "%zmm"), (host.NEON, "fmla", "%ymm")],
+    ids=["avx512", "avx2", "neon"],
+)
+def test_code_generation_for_every_target(target, multiply_add, foreign):
+    cell = make_cell("lstm", 20, 36)
+    jaxpr = jax.make_jaxpr(jax.grad(lambda cell: seqjax.scan(cell, None, noise(2, 3, 20))[1].sum()))(cell)
+    inner = [eqn for sub in jax.extend.core.subjaxprs(jaxpr.jaxpr) for eqn in sub.eqns]
+    loops = [eqn.params["loop"] for eqn in inner if eqn.primitive.name == "seqjax_loop"]
+    assert len(loops) == 2
+    for loop in loops:
+        text, (_, *routines) = kernel.emit(*call.planned(loop.step), loop.residuals, target)
+        for module in [text, *routines]:
+            assembly = compiler.assembly(module, target)
+            assert multiply_add in assembly and foreign not in assembly
+
+
+def test_a_host_without_vector_instructions_runs_lax_scan(monkeypatch):
+    monkeypatch.setattr(host, "available_targets", dict)
+    cell, xs = make_cell("tanh", 2, 11), noise(2, 3, 2)
+    assert seqjax.explain(cell, None, xs).startswith("scan: the CPU kernel needs")
+    assert kernels_and_loops(lambda xs: seqjax.scan(cell, None, xs), xs) == ([], 1)
+
+
+FUNCTIONS = {
+    jnp.tanh: np.tanh,
+    jax.nn.sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    jax.nn.softplus: lambda x: np.logaddexp(x, 0),
+    jax.nn.relu: lambda x: np.maximum(x, 0),
+    jax.lax.rsqrt: lambda x: 1 / np.sqrt(x),
+} | {
+    getattr(jnp, name): getattr(np, name)
+    for name in ["exp", "expm1", "log", "log1p", "sqrt", "sign", "floor"]
+}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda f: f.__name__)
+def test_accuracy_saturation_infinities_and_nan(function):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e38, 2000), np.linspace(0, 110, 4000), [np.inf, np.nan]])
+    xs = np.concatenate([sizes, -sizes]).astype(np.float32)
+    _, got = seqjax.scan(lambda c, x: (c, function(x)), (), xs[None], implementation="fused")
+    with np.errstate(all="ignore"):
+        expected = FUNCTIONS[function](xs.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(got[0], expected, rtol=6e-7, atol=2e-38)
+    if function in (jnp.tanh, jax.nn.sigmoid):
+        assert (got[0][abs(xs) > 105] == expected[abs(xs) > 105]).all()
+
+
+def test_bfloat16_arithmetic_rounds_at_each_operation():
+    a, b = (jnp.asarray(noise(1, 500, seed=seed), jnp.bfloat16) for seed in (0, 1))
+    _, got = seqjax.scan(lambda c, x: (c, x[0] * x[1] + x[0]), (), (a, b), implementation="fused")
+    assert (np.asarray(got) == np.asarray(a) * np.asarray(b) + np.asarray(a)).all()
+
+
+@pytest.mark.parametrize(("first", "stop", "threads"), [(0, 14, "2"), (14, 24, "7")])
+def test_random_steps_in_another_process(first, stop, threads):
+    """A fault in generated code would end the interpreter. Seven threads are more than CI has cores."""
+    script = pathlib.Path(__file__).with_name("random_steps.py")
+    environment = os.environ | {"PJRT_NPROC": threads, "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(
+        [sys.executable, script, str(first), str(stop)], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-20:] + result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_any_number_of_parts_and_callers_gives_one_result(threads, monkeypatch):
+    monkeypatch.setenv("PJRT_NPROC", str(threads))
+    args, lengths = (make_cell("lstm", 32, 48), noise(21, 30, 32)), np.arange(21) + 9
+    fused = gradient("fused", lengths=lengths).lower(*args).compile()
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        first, *rest = pool.map(lambda _: jax.block_until_ready(fused(*args)), range(12))
+    assert_close(first, gradient("scan", lengths=lengths)(*args))
+    assert_close(rest, [first] * len(rest), 0)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_offsets_match_the_header_of_xla():
+    lines = ["#include <cstddef>", '#include "xla/ffi/api/c_api.h"']
+    for path, offset in runtime.OFFSETS.items():
+        struct, field = path.split(".", 1)
+        lines.append(f"static_assert(offsetof(XLA_FFI_{struct}, {field}) == {offset});")
+    lines.append(
+        "static_assert(XLA_FFI_API_MAJOR == {major} && XLA_FFI_API_MINOR >= {minor});".format(
+            **runtime.API_VERSION
+        )
+    )
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-I", jax.ffi.include_dir(), "-x", "c++", "-"]
+    result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

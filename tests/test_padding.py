@@ -1,0 +1,148 @@
+"""Padding, masks, segments and direction, on every implementation. A 9 is padding."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import add, assert_close, make_cell, noise
+
+import seqjax
+
+
+@pytest.fixture
+def scan(implementation):
+    return functools.partial(seqjax.scan, implementation=implementation)
+
+
+@pytest.mark.parametrize(
+    ("start", "xs", "options", "final", "ys"),
+    [
+        (0, [1, 2, 3, 9], {"lengths": 3}, 6, [1, 3, 6, 0]),
+        (0, [1, 2, 3, 9], {"lengths": 3, "reverse": True}, 6, [6, 5, 3, 0]),
+        (10, [1, 2, 3], {"lengths": 0}, 10, [0, 0, 0]),
+        (10, [], {}, 10, []),
+        (0, [1, 9, 2, 9], {"mask": [1, 0, 1, 0]}, 3, [1, 0, 3, 0]),
+        (0, [1, 9, 2, 9], {"mask": [1, 0, 1, 1], "lengths": 3}, 3, [1, 0, 3, 0]),
+        (0, [1, 2, 3, 4], {"segment_ids": [1, 1, 2, 2]}, 7, [1, 3, 3, 7]),
+        (0, [1, 2, 3, 4], {"segment_ids": [1, 1, 2, 2], "reverse": True}, 3, [3, 2, 7, 4]),
+        (10, [1, 2, 3, 4], {"segment_ids": [0, 0, 5, 0]}, 4, [11, 13, 3, 4]),
+        (10, [1, 2, 3, 4], {"segment_ids": [1, 1, 2, 2], "reverse": True}, 3, [3, 2, 17, 14]),
+        (0, [1, 9, 2], {"segment_ids": [1, 2, 2], "mask": [1, 0, 1]}, 2, [1, 0, 2]),
+        (0, [1, 9, 2], {"segment_ids": [1, 2, 1], "mask": [1, 0, 1]}, 2, [1, 0, 2]),
+        (0, [1, 9, 2], {"segment_ids": [1, 1, 2], "mask": [1, 0, 1], "reverse": True}, 1, [1, 0, 2]),
+        (10, [1, 2, 9], {"segment_ids": [1, 1, 0], "lengths": 2}, 13, [11, 13, 0]),
+        (10, [1, 2, 9], {"segment_ids": [1, 1, 0], "lengths": 2, "reverse": True}, 13, [13, 12, 0]),
+    ],
+)
+def test_sums(scan, start, xs, options, final, ys):
+    carry, outputs = scan(add, float(start), jnp.array(xs, float), **options)
+    assert (carry.item(), outputs.tolist()) == (final, ys)
+
+
+def test_left_padding_does_not_run_the_step(scan):
+    carry, _ = scan(lambda h, x: add(h + 1, x), 0.0, jnp.array([0.0, 0, 5]), mask=[0, 0, 1])
+    assert carry == 6
+
+
+def test_traced_lengths_are_clamped(scan):
+    run = jax.jit(lambda lengths: scan(add, jnp.zeros(2), jnp.ones((2, 3)), lengths=lengths, reverse=True))
+    carry, ys = run(jnp.array([4, -1]))
+    assert (carry.tolist(), ys.tolist()) == ([3, 0], [[3, 2, 1], [0, 0, 0]])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("junk", [np.nan, np.inf])
+def test_what_padding_holds_reaches_nothing(scan, junk, reverse):
+    cell = make_cell("lstm", 1, 3)
+
+    @functools.partial(jax.value_and_grad, argnums=(0, 1), has_aux=True)
+    def run(cell, xs):
+        carry, ys = scan(cell, None, xs, lengths=2, reverse=reverse)
+        return ys.sum() + carry.c.sum(), carry
+
+    padded, (cell_gradient, x_gradient) = run(cell, jnp.array([[1], [2], [junk]]))
+    assert_close((padded, (cell_gradient, x_gradient[:2])), run(cell, jnp.array([[1.0], [2]])))
+    assert x_gradient[2] == 0
+
+
+@pytest.mark.parametrize("padding", [9.0, 0.0, -1.0])
+@pytest.mark.parametrize(("lengths", "expected"), [([2, 0], 0.6931), ([0, 2], 0.6931), ([0, 0], 0)])
+def test_what_the_step_makes_of_padding_reaches_nothing(scan, padding, lengths, expected):
+    xs = jnp.where(np.arange(3) < np.array(lengths)[:, None], jnp.array([1.0, 2, 3]), padding)
+
+    def final(w):
+        return scan(lambda h, x: add(h, w * jnp.log(x)), jnp.zeros(2), xs, lengths=lengths)[0].sum()
+
+    assert_close(jax.value_and_grad(final)(1.0), (expected, expected), 1e-4)
+    assert_close(jax.jvp(final, (1.0,), (1.0,)), (expected, expected), 1e-4)
+
+
+def test_a_state_that_only_padding_would_see_reaches_no_gradient(scan):
+    def final(w):  # after the one real step h is 0, where the square root's derivative is infinite
+        return scan(lambda h, x: add(w * jnp.sqrt(h), x), 1.0, jnp.array([-1.0, 9]), lengths=1)[0]
+
+    assert jax.grad(final)(1.0) == 1
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru", "relu"])
+def test_nan_in_real_data_shows_and_stays_in_its_row(scan, name):
+    cell, clean = make_cell(name, 3, 20), noise(3, 4, 3)
+    dirty = clean.copy()
+    dirty[0, 0, 1] = np.nan
+
+    def run(xs):
+        ys, pull_back = jax.vjp(lambda xs: scan(cell, None, xs, lengths=[3, 2, 0])[1], xs)
+        return ys, pull_back(jnp.ones_like(ys))[0]
+
+    (ys, gradient), expected = run(dirty), run(clean)
+    assert np.isnan(ys[0, :3]).all() and not ys[0, 3].any()
+    assert_close((ys[1:], gradient[1:]), [a[1:] for a in expected])
+
+
+def test_later_segments_start_from_the_cells_initial_carry(scan):
+    class StartsAtHundred:
+        __call__ = staticmethod(add)
+
+        def initial_carry(self, x):
+            return jnp.full_like(x, 100)
+
+    xs, options = jnp.array([1.0, 2, 3]), {"segment_ids": [0, 0, 1]}
+    assert scan(StartsAtHundred(), 10.0, xs, **options)[1].tolist() == [11, 13, 103]
+    assert scan(StartsAtHundred(), None, xs, reverse=True, **options)[1].tolist() == [103, 102, 103]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_every_mask_and_segmentation_of_four_steps(scan, reverse):
+    pairs = np.array(list(itertools.product([0, 1], repeat=8))).reshape(-1, 2, 4)
+    masks, ids, xs = pairs[:, 0], pairs[:, 1], np.array([1.0, 2, 4, 8], np.float32)
+    finals, outputs = np.full(len(pairs), 16.0), np.zeros(masks.shape)
+    for row in range(len(pairs)):
+        last = None
+        for t in np.flatnonzero(masks[row])[:: -1 if reverse else 1]:
+            if last is not None and len(set(ids[row, min(t, last) : max(t, last) + 1])) > 1:
+                finals[row] = 0
+            finals[row] += xs[t]
+            outputs[row, t], last = finals[row], t
+    got = scan(
+        add,
+        jnp.full(len(pairs), 16.0),
+        np.tile(xs, (len(pairs), 1)),
+        mask=masks,
+        segment_ids=ids,
+        reverse=reverse,
+    )
+    assert_close(got, (finals, outputs), 0)
+
+
+def test_packed_sequences_have_the_gradients_of_separate_ones(implementation):
+    cells, xs = [make_cell("lstm", 3, 5, seed) for seed in (0, 1)], noise(7, 3)
+
+    def loss(cells, xs, **options):
+        return jnp.sin(seqjax.bidirectional(*cells, None, xs, **options)[1]).sum()
+
+    packed = functools.partial(loss, segment_ids=[0, 0, 0, 1, 1, 1, 1], implementation=implementation)
+    separate = lambda cells, xs: sum(loss(cells, part, implementation="scan") for part in (xs[:3], xs[3:]))  # noqa: E731
+    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(cells, xs) for f in (packed, separate)))

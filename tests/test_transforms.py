@@ -1,0 +1,215 @@
+"""Every JAX transform gives on every implementation what it gives on a plain Python loop."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from support import add, assert_close, kernels_and_loops, make_cell, noise
+
+import seqjax
+
+STEPS = 3
+
+
+def arguments():
+    return make_cell("lstm", 2, 3), jnp.asarray(noise(4, STEPS, 2)), jnp.array([3, 0, 1, 2])
+
+
+def scanned(implementation, cell, xs, lengths):
+    carry, ys = seqjax.scan(cell, None, xs, lengths=lengths, reverse=True, implementation=implementation)
+    return jnp.sin(ys).sum() + (carry.c**2).sum()
+
+
+def unrolled(cell, xs, lengths):
+    carry, total = cell.initial_carry(xs[:, 0]), 0
+    for t in reversed(range(STEPS)):
+        new, y = cell(carry, xs[:, t])
+        carry = jax.tree.map(functools.partial(jnp.where, (t < lengths)[:, None]), new, carry)
+        total += jnp.where((t < lengths)[:, None], jnp.sin(y), 0).sum()
+    return total + (carry.c**2).sum()
+
+
+def grad(f):
+    return jax.value_and_grad(f, (0, 1))
+
+
+def summed(f):
+    return lambda *args: sum((a**2).sum() for a in jax.tree.leaves(f(*args)))
+
+
+def mapped(f, *axes):
+    """Maps over three versions of the arguments that have an axis."""
+
+    def versions(a, axis):
+        return a if axis is None else jnp.stack([a, a[::-1], jnp.roll(a, 1)], axis)
+
+    def run(*args):
+        stacked = [
+            jax.tree.map(functools.partial(versions, axis=axis), a)
+            for a, axis in zip(args, axes, strict=True)
+        ]
+        return jax.vmap(f, axes)(*stacked)
+
+    return run
+
+
+def inside_scan(f):
+    return lambda cell, xs, n: jax.lax.scan(
+        lambda c, x: (c + f(cell, x, n), None), 0.0, jnp.stack([xs, -xs])
+    )[0]
+
+
+TRANSFORMS = {
+    "jit": lambda f: f,
+    "grad": grad,
+    "jvp": lambda f: lambda cell, xs, n: jax.jvp(lambda *a: f(*a, n), (cell, xs), (cell, xs)),
+    "linearize": lambda f: lambda cell, xs, n: jax.linearize(lambda *a: f(*a, n), cell, xs)[1](cell, xs),
+    "hessian by data": lambda f: jax.hessian(f, 1),
+    "hessian by parameters": lambda f: lambda *args: jax.hessian(f)(*args).recurrent_weights,
+    "jacrev of jacfwd": lambda f: jax.jacrev(jax.jacfwd(f, 1), 1),
+    "grad of grad": lambda f: grad(summed(grad(f))),
+    "vmap of grad, data": lambda f: mapped(grad(f), None, 1, 0),
+    "vmap of grad, lengths": lambda f: mapped(grad(f), None, None, 1),
+    "grad of vmap, data": lambda f: grad(summed(mapped(f, None, 0, None))),
+    "vmap of grad, parameters": lambda f: mapped(grad(f), 0, None, None),
+    "grad of vmap, parameters": lambda f: grad(summed(mapped(f, 0, 0, 0))),
+    "vmap of vmap": lambda f: mapped(mapped(grad(f), 0, None, None), None, 0, 0),
+    "grad of checkpoint": lambda f: grad(jax.checkpoint(f)),
+    "grad of jit": lambda f: grad(jax.jit(f)),
+    "grad of scan of checkpoint": lambda f: grad(inside_scan(jax.checkpoint(f))),
+}
+
+
+@functools.cache
+def expected(name):
+    return jax.jit(TRANSFORMS[name](unrolled))(*arguments())
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transform(name, implementation):
+    compiled = (
+        jax.jit(TRANSFORMS[name](functools.partial(scanned, implementation))).lower(*arguments()).compile()
+    )
+    assert_close(compiled(*arguments()), expected(name))
+    if implementation == "fused" and "scan" not in name:
+        assert " while(" not in compiled.as_text()
+
+
+def test_linear_transpose(implementation):
+    running_sum = lambda xs: seqjax.scan(add, 0.0, xs, lengths=3, implementation=implementation)[1]  # noqa: E731
+    if implementation != "scan":  # JAX cannot transpose a `lax.scan` that has not been differentiated
+        assert jax.linear_transpose(running_sum, jnp.ones(4))(jnp.ones(4))[0].tolist() == [3, 2, 1, 0]
+    assert jax.vjp(running_sum, jnp.ones(4))[1](jnp.ones(4))[0].tolist() == [3, 2, 1, 0]
+
+
+def test_eager_modes(implementation):
+    f = grad(functools.partial(scanned, implementation))
+    for mode in (jax.disable_jit(), jax.debug_nans(True), jax.checking_leaks()):
+        with mode:
+            assert_close(f(*arguments()), expected("grad"))
+
+
+def test_repeated_eager_calls_compile_nothing(implementation, compilations):
+    (cell, xs, lengths), w = arguments(), jnp.asarray(noise(2, 2))
+    model = seqjax.nn.GRU(2, 3, bidirectional=True, implementation=implementation, rngs=nnx.Rngs(0))
+
+    def with_a_new_lambda(w):
+        step = lambda h, x: (jax.nn.relu(h @ w + x), h)  # noqa: E731
+        return seqjax.scan(step, xs[:, 0], xs, lengths=lengths, implementation=implementation)[1].sum()
+
+    counts = []
+    for w_now in [w, w + 1]:
+        scanned(implementation, cell, xs, lengths), model(xs, lengths=lengths), with_a_new_lambda(w_now)
+        (
+            jax.grad(functools.partial(scanned, implementation))(cell, xs, lengths),
+            jax.grad(with_a_new_lambda)(w_now),
+        )
+        counts.append(len(compilations))
+    assert counts[0] > 0 and counts[1] == counts[0]
+
+
+@pytest.mark.parametrize("implementation", ["scan", "xla", None])
+def test_float64(implementation):
+    with jax.enable_x64():
+        cell, xs, lengths = arguments()
+        args = *jax.tree.map(lambda a: a.astype(jnp.float64), (cell, xs)), lengths
+        assert_close(
+            jax.jit(grad(functools.partial(scanned, implementation)))(*args), grad(unrolled)(*args), 1e-13
+        )
+        carry, _ = seqjax.scan(
+            add, jnp.float32(0), jnp.full(3, 0.1, jnp.float64), implementation=implementation
+        )
+        assert carry.item() == 0.1 + 0.1 + 0.1
+
+
+def test_float32_stays_float32_when_64_bits_are_enabled(implementation):
+    args = arguments()
+    with jax.enable_x64():
+        got = jax.jit(grad(functools.partial(scanned, implementation)))(*args)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(got)} == {"float32"}
+    assert_close(got, expected("grad"))
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("shape", ["4, 3, 2", "batch, time, 2"])
+def test_export_holds_no_kernel(shape, implementation):
+    cell, xs, lengths = jax.device_get(arguments())
+    dims = jax.export.symbolic_shape(shape)
+    types = jax.ShapeDtypeStruct(dims, xs.dtype), jax.ShapeDtypeStruct(dims[:1], lengths.dtype)
+    f = jax.jit(lambda *args: jax.tree.leaves(grad(functools.partial(scanned, implementation))(cell, *args)))
+    exported = jax.export.export(f, platforms=["cpu", "cuda", "tpu"])(*types)
+    assert "custom_call @seqjax" not in exported.mlir_module()
+    assert_close(exported.call(xs, lengths), expected("grad"))
+
+
+def sharded(kind):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind,) * 2, devices=jax.devices("cpu"))
+    specs = jax.P(), jax.P("data"), jax.P("data")
+    return mesh, specs, jax.device_put(arguments(), tuple(NamedSharding(mesh, spec) for spec in specs))
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_batch(kind, implementation):
+    (mesh, _, args), want = sharded(kind), expected("grad")
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(grad(functools.partial(scanned, implementation))).lower(*args).compile()
+        assert_close(compiled(*args), want)
+    assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_shard_map(kind, check_vma, implementation):
+    (mesh, specs, args), want = sharded(kind), expected("grad")
+
+    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma)
+    def total(*args):
+        return jax.lax.psum(scanned(implementation, *args), "data")
+
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(grad(total))(*args), want)
+        assert len(kernels_and_loops(grad(total), *args)[0]) == 2 * (implementation == "fused")
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("name", ["relu", "reset-before-gru"])
+def test_shard_map_over_parameters_with_segments(name, implementation):
+    mesh, _, _ = sharded(AxisType.Auto)
+    cells, xs = (
+        jax.tree.map(lambda *a: jnp.stack(a), *(make_cell(name, 2, 3, i) for i in (0, 1))),
+        noise(4, STEPS, 2),
+    )
+
+    def loss(implementation, cell):
+        options = {"segment_ids": np.tile([0, 0, 1], (4, 1)), "lengths": [3, 3, 1, 0]}
+        return seqjax.bidirectional(cell, cell, None, xs, implementation=implementation, **options)[1].sum()
+
+    each = jax.vmap(jax.value_and_grad(functools.partial(loss, implementation)))
+    spread = jax.shard_map(each, mesh=mesh, in_specs=jax.P("model"), out_specs=jax.P("model"))
+    assert_close(jax.jit(spread)(cells), jax.vmap(jax.value_and_grad(functools.partial(loss, "scan")))(cells))
