@@ -1,7 +1,7 @@
 """Runs any row-wise step as one primitive: a portable loop or a fused kernel. It knows no cell by name."""
 
+from seqjax.engine.back_ends import Choice
 from seqjax.engine.closure import Closure, close
-from seqjax.engine.entry import check, check_kernel, scan
-from seqjax.engine.step import Unsupported
+from seqjax.engine.entry import choose, scan
 
-__all__ = ["Closure", "Unsupported", "check", "check_kernel", "close", "scan"]
+__all__ = ["Choice", "Closure", "choose", "close", "scan"]

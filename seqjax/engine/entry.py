@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import cpu, internals, jaxprs, primitive
+from seqjax.engine import back_ends, internals, jaxprs, primitive
+from seqjax.engine.back_ends import Choice
 from seqjax.engine.closure import Closure, Code
 from seqjax.engine.loop import Loop
 from seqjax.engine.step import (
@@ -46,7 +47,7 @@ def _staged(step: Closure, carry: Any, context: Any) -> tuple[Step, Callable[[Se
     return _stage(step.code, len(jax.tree.leaves(carry)), len(jax.tree.leaves(context)))
 
 
-def check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
+def _check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
     """Raises `Unsupported` unless the engine can run this step on these operands. `carry` may be types."""
     types = [jax.typeof(a) for a in jax.tree.leaves((step, xs, context))] + jax.tree.leaves(step.out_avals)
     if not all(isinstance(size, int) and size for aval in types for size in aval.shape):
@@ -67,9 +68,17 @@ def check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
             raise Unsupported(f"{describe(eqn)} reads a large shared array, and is no vector-matrix product")
 
 
-def check_kernel(step: Closure, carry: Any, context: Any) -> None:
-    """Raises `Unsupported` unless the CPU kernel can run a step that has passed `check`."""
-    cpu.check(_staged(step, carry, context)[0])
+def choose(
+    step: Closure, carry: Any, xs: Any, context: Any, shape: tuple[int, int], name: str | None
+) -> Choice:
+    """How to run a step on `shape`, (rows, steps), given the `name` of the implementation asked for."""
+    if name == "scan":
+        return Choice("scan", "as requested")
+    try:
+        _check(step, carry, xs, context)
+    except Unsupported as why:
+        return Choice("scan", str(why))
+    return back_ends.choose(_staged(step, carry, context)[0], *shape, name)
 
 
 def scan(

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import cpu, derivatives, internals, xla
+from seqjax.engine import back_ends, derivatives, internals
 from seqjax.engine.internals import Aval, Equation, Zero, instantiate_zeros, is_undefined_primal
 from seqjax.engine.loop import Loop
-from seqjax.engine.step import Inputs, Outputs, Step, Unsupported, flat, only, regroup
+from seqjax.engine.step import Inputs, Outputs, Step, flat, only, regroup
 
 loop_p = internals.Primitive("seqjax_loop")
 loop_p.multiple_results = True
@@ -150,24 +150,9 @@ def _prune(step: Step, kept: tuple[bool, ...]) -> Step:
     return step if all(kept) and pruned.inputs == step.inputs else pruned
 
 
-def _on_operands(
-    back_end: Callable[[Loop, Array, Inputs], Outputs], loop: Loop
-) -> Callable[..., list[Array]]:
+def _lowered(platform: str | None, ctx: Any, *, loop: Loop) -> Callable[..., list[Array]]:
+    back_end = back_ends.for_lowering(ctx, platform, loop)
     return lambda mask, *operands: flat(back_end(loop, mask, regroup(operands, loop.step.inputs)))
-
-
-def _portable(ctx: Any, *, loop: Loop) -> Callable[..., list[Array]]:
-    return _on_operands(xla.run, loop)
-
-
-def _on_cpu(ctx: Any, *, loop: Loop) -> Callable[..., list[Array]]:
-    if loop.use_kernel and ctx.avals_in[0].size and not internals.needs_portable_code(ctx):
-        try:
-            cpu.check(loop.step)
-        except Unsupported:  # a custom derivative rule may use an operation that its function did not
-            return _portable(ctx, loop=loop)
-        return _on_operands(cpu.run, loop)
-    return _portable(ctx, loop=loop)
 
 
 @functools.partial(jax.jit, static_argnames="loop")
@@ -183,5 +168,5 @@ def _eager(*args: Array, loop: Loop) -> list[Array]:
 loop_p.def_impl(_eager)
 loop_p.def_abstract_eval(_abstract_eval)
 internals.register_rules(loop_p, jvp=_jvp, transpose=_transpose, batch=_batch, dead_code=_drop_dead_code)
-internals.register_lowering(loop_p, _portable, platform=None)
-internals.register_lowering(loop_p, _on_cpu, platform="cpu")
+for _platform in [None, *back_ends.KERNELS]:
+    internals.register_lowering(loop_p, functools.partial(_lowered, _platform), _platform)

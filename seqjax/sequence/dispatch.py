@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,6 @@ from seqjax.sequence.layout import Layout
 from seqjax.sequence.tracing import Direction, cast
 
 IMPLEMENTATIONS = ("scan", "xla", "fused")
-
-
-class Choice(NamedTuple):
-    """The implementation that runs, and why."""
-
-    implementation: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.implementation}: {self.reason}"
 
 
 def requested(implementation: str | None) -> str | None:
@@ -40,29 +30,11 @@ def requested(implementation: str | None) -> str | None:
     return implementation
 
 
-def choose(direction: Direction, xs: Any, context: Any, implementation: str | None) -> Choice:
-    """The fastest implementation that serves the step, as far as `implementation` allows."""
-    if implementation == "scan":
-        return Choice("scan", "as requested")
-    try:
-        engine.check(direction.step, direction.carry_types, xs, context)
-    except engine.Unsupported as why:
-        return Choice("scan", str(why))
-    if implementation == "xla":
-        return Choice("xla", "as requested")
-    platform = _platform()
-    if platform != "cpu":
-        return Choice("xla", f"there is no kernel for {platform}")
-    try:
-        engine.check_kernel(direction.step, direction.carry_types, context)
-    except engine.Unsupported as why:
-        return Choice("scan", str(why))
-    return Choice("fused", "the CPU kernel serves this step")
-
-
-def _platform() -> str:
-    device = jax.config.jax_default_device
-    return jax.default_backend() if device is None else getattr(device, "platform", device)
+def choose(
+    direction: Direction, xs: Any, context: Any, layout: Layout, implementation: str | None
+) -> engine.Choice:
+    shape = layout.rows, layout.steps
+    return engine.choose(direction.step, direction.carry_types, xs, context, shape, implementation)
 
 
 @functools.partial(jax.jit, static_argnames=("implementation", "concatenate"))
@@ -76,7 +48,7 @@ def run(
     concatenate: bool,
 ) -> tuple[list[Any], Any]:
     """Returns each direction's final carry, and a list of their outputs or else those concatenated."""
-    choices = [choose(direction, xs, context, implementation) for direction in directions]
+    choices = [choose(direction, xs, context, layout, implementation) for direction in directions]
     for choice in choices:
         if implementation == "fused" and choice.implementation != "fused" and not _always_falls_back(xs):
             raise ValueError(

@@ -29,10 +29,13 @@ class Layout:
     def batch_ndim(self) -> int:
         return len(self.batch_shape)
 
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch_shape)
+
     def to_rows(self, tree: Any) -> Any:
         """`[*batch, ...]` to `[rows, ...]`."""
-        rows = math.prod(self.batch_shape)
-        return jax.tree.map(lambda a: jnp.reshape(a, (rows, *a.shape[self.batch_ndim :])), tree)
+        return jax.tree.map(lambda a: jnp.reshape(a, (self.rows, *a.shape[self.batch_ndim :])), tree)
 
     def from_rows(self, tree: Any) -> Any:
         return jax.tree.map(lambda a: a.reshape((*self.batch_shape, *a.shape[1:])), tree)

@@ -141,10 +141,10 @@ def explain(
         >>> print(explain(lambda h, x: (jnp.sort(h + x), h), jnp.zeros(3), jnp.ones((5, 3)), implementation="scan"))
         scan: as requested
     """
-    (direction,), _ = _prepare(
+    (direction,), layout = _prepare(
         [(step, carry, reverse)], xs, lengths, mask, segment_ids, context, batch_ndim, time_major
     )
-    return str(dispatch.choose(direction, xs, context, dispatch.requested(implementation)))
+    return str(dispatch.choose(direction, xs, context, layout, dispatch.requested(implementation)))
 
 
 def check_merge(merge: Merge) -> None:

@@ -7,6 +7,6 @@ runtime.py   the entry point that XLA calls, and its threads
 call.py      the kernel as a JAX function
 """
 
-from seqjax.engine.cpu.call import check, run
+from seqjax.engine.cpu.call import check, is_faster, run
 
-__all__ = ["check", "run"]
+__all__ = ["check", "is_faster", "run"]

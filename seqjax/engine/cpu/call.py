@@ -35,6 +35,10 @@ def check(step: Step) -> None:
     host_target()
 
 
+def is_faster(step: Step, rows: int, steps: int) -> bool:
+    return True
+
+
 @functools.lru_cache(1024)
 def _compiled(step: Step, residuals: int, target: Target) -> str:
     return compiler.register(*kernel.emit(*planned(step), residuals, target), target)

@@ -1,0 +1,61 @@
+"""Which back end runs a loop on which platform.
+
+A kernel is a module with three functions: `check(step)` raises `Unsupported` for a step that it cannot serve,
+`is_faster(step, rows, steps)` says where it is the default, and `run` implements `Loop`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from seqjax.engine import cpu, internals, xla
+from seqjax.engine.loop import Loop
+from seqjax.engine.step import Inputs, Outputs, Step, Unsupported
+
+KERNELS: dict[str, Any] = {"cpu": cpu}
+
+
+class Choice(NamedTuple):
+    """The implementation that runs, and why."""
+
+    implementation: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.implementation}: {self.reason}"
+
+
+def choose(step: Step, rows: int, steps: int, implementation: str | None) -> Choice:
+    """The fastest way to run a step on the default device, as far as `implementation` allows."""
+    if implementation == "xla":
+        return Choice("xla", "as requested")
+    device = jax.config.jax_default_device
+    platform = jax.default_backend() if device is None else getattr(device, "platform", device)
+    fallback = "scan" if platform == "cpu" else "xla"  # on a CPU, hoisting products costs more than it saves
+    if platform not in KERNELS:
+        return Choice(fallback, f"there is no kernel for {platform}")
+    try:
+        KERNELS[platform].check(step)
+    except Unsupported as why:
+        return Choice(fallback, str(why))
+    if implementation is None and not KERNELS[platform].is_faster(step, rows, steps):
+        return Choice(fallback, f"the {platform} kernel is not faster on {rows} rows of {steps} steps")
+    return Choice("fused", f"the {platform} kernel serves this step")
+
+
+def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Callable[[Loop, Array, Inputs], Outputs]:
+    """The back end for the platform that a program is really compiled for."""
+    if (
+        platform is None
+        or not loop.use_kernel
+        or not ctx.avals_in[0].size
+        or internals.needs_portable_code(ctx)
+    ):
+        return xla.run
+    try:
+        KERNELS[platform].check(loop.step)
+    except Unsupported:  # a custom derivative rule may use an operation that its function did not
+        return xla.run
+    return KERNELS[platform].run
