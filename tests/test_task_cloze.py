@@ -19,7 +19,7 @@ def run(tmp_path_factory):
     """A run on Korean as a Mac or Windows editor may save it: decomposed, with a BOM and CRLF."""
     folder = tmp_path_factory.mktemp("cloze")
     (folder / "text").write_bytes(unicodedata.normalize("NFD", "\r\n".join(LINES)).encode("utf-8-sig"))
-    arguments = [folder / "text", "--out", folder / "run", "--epochs", 2, "--fill", "친구와 _서관 바_로"]
+    arguments = [folder / "text", "--out", folder / "run", "--epochs", 1, "--fill", "친구와 _서관 바_로"]
     assert main(["cloze", *map(str, arguments)]) == 0
     return folder / "run"
 

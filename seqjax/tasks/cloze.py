@@ -19,8 +19,10 @@ from seqjax.tasks.runs import Run, RunOptions, saved_model
 from seqjax.tasks.terminal import note, show
 
 ROWS, WINDOW, HOLES = 32, 60, 9  # a batch is windows of text, with 15% of each hidden
-EPOCHS, MOST_STEPS_PER_EPOCH, LEARNING_RATE = 6, 150, 1e-2
-FEWEST_PARAGRAPHS, FEWEST_CHARACTERS, MOST_HELD_OUT = 10, 300, 50_000
+EPOCHS, LEARNING_RATE = 8, 1e-2
+STEPS_PER_EPOCH = 40, 150  # at least and at most; between them, an epoch reads as much as the text holds
+ENOUGH_PARAGRAPHS = 10  # with fewer, lines serve as paragraphs, and then sentences
+MOST_HELD_OUT = 50_000  # characters, for validation and again for the test
 LONGEST_FILL = 2_000
 
 Batch = tuple[np.ndarray, np.ndarray]  # character ids [rows, WINDOW], and the positions to hide [rows, HOLES]
@@ -45,15 +47,22 @@ def run(options: Options) -> None:
             f"got {len(options.fill)} with {options.fill.count(BLANK)} blanks."
         )
     if options.model:
-        if options.file or options.out or not options.fill:
-            raise ValueError(
-                '--model fills a sentence without training. Give --fill "...", and no FILE or --out.'
-            )
-        show_fill(
-            options.fill, {"filled": train.load_model(saved_model(options.model, "bidirectional"), Filler)}
-        )
-        return
+        fill_only(options, options.model)
+    else:
+        compare(options)
 
+
+def fill_only(options: Options, path: Path) -> None:
+    if options.file or not options.fill:
+        raise ValueError('--model fills a sentence without training. Give --fill "...", and no FILE.')
+    models = {"filled": train.load_model(saved_model(path, "bidirectional"), Filler)}
+    filled = fill(options.fill, models)
+    if options.out:
+        Run("cloze", options, data=str(path)).finish(test=None, fill=filled)
+    show_fill(options.fill, filled)
+
+
+def compare(options: Options) -> None:
     training, validation, test = split(
         read_text(options.file) if options.file else python_help(), options.file
     )
@@ -66,12 +75,14 @@ def run(options: Options) -> None:
         models[name], result = learn(name, settings, ids[0], ids[1], options, folder)
         results[name] = {"test": accuracy(models[name], ids[2])} | result
 
+    best = max(results.values(), key=lambda result: result["validation"])
+    filled = fill(options.fill, models) if options.fill else {}
+    folder.finish(test=best["test"], **results, fill=filled)
     show("", "Masked characters guessed right, in paragraphs that neither model has seen:")
     show(*(f"  {name:<14} {result['test']:.1%}" for name, result in results.items()))
     show_examples(test, models)
-    filled = show_fill(options.fill, models) if options.fill else None
-    best = max(results.values(), key=lambda result: result["validation"])
-    folder.finish(test=best["test"], **results, fill=filled)
+    if options.fill:
+        show_fill(options.fill, filled)
 
 
 def python_help() -> str:
@@ -83,9 +94,9 @@ def python_help() -> str:
 def split(text: str, source: Path | None = None) -> tuple[list[str], list[str], list[str]]:
     """Training, validation and test paragraphs. No held-out one occurs in training, even inside another."""
     text = unicodedata.normalize("NFC", text)
-    for boundary in (r"\n\s*\n", r"\n", r"(?<=[.!?])\s|(?<=。)"):  # too few paragraphs: lines, then sentences
+    for boundary in (r"\n\s*\n", r"\n", r"\n|(?<=[.!?])\s|(?<=。)"):
         paragraphs = {" ".join(part.split()) for part in re.split(boundary, text)} - {""}
-        if len(paragraphs) >= FEWEST_PARAGRAPHS:
+        if len(paragraphs) >= ENOUGH_PARAGRAPHS:
             break
     shuffled = sorted(paragraphs, key=lambda paragraph: (zlib.crc32(paragraph.encode()), paragraph))
     size = sum(map(len, shuffled))
@@ -93,11 +104,10 @@ def split(text: str, source: Path | None = None) -> tuple[list[str], list[str], 
     training = shuffled[2 * each :]
     seen = "\n".join(training)
     validation, test = ([p for p in shuffled[start : start + each] if p not in seen] for start in (0, each))
-    if len(paragraphs) < FEWEST_PARAGRAPHS or len(seen) < FEWEST_CHARACTERS or not (validation and test):
+    if len(seen) < WINDOW or not (validation and test):
         raise ValueError(
-            f"{source}: too little text to learn from and to hold out. It takes {FEWEST_PARAGRAPHS} distinct "
-            f"paragraphs, lines or sentences and over {FEWEST_CHARACTERS} characters, "
-            f"got {len(paragraphs)} and {size}."
+            f"{source}: too little text to learn from and to hold out, with {len(paragraphs)} distinct "
+            f"paragraphs, lines or sentences and {size} characters. Give some pages, or more."
         )
     return training, validation, test
 
@@ -105,7 +115,7 @@ def split(text: str, source: Path | None = None) -> tuple[list[str], list[str], 
 def learn(
     name: str, settings: dict, training: np.ndarray, validation: np.ndarray, options: Options, folder: Run
 ) -> tuple[Filler, dict]:
-    steps = int(np.clip(len(training) // (ROWS * WINDOW), 20, MOST_STEPS_PER_EPOCH))
+    steps = int(np.clip(len(training) // (ROWS * WINDOW), *STEPS_PER_EPOCH))
 
     def batches(epoch: int) -> list[Batch]:
         rng = np.random.default_rng([options.seed, epoch])
@@ -151,24 +161,27 @@ def accuracy(model: Filler, ids: np.ndarray) -> float:
     return float(np.concatenate(hits).mean())
 
 
-def show_examples(paragraphs: list[str], models: dict[str, Filler]) -> None:
-    rng = np.random.default_rng(0)
-    plain = sorted(paragraphs, key=lambda p: not re.fullmatch(r"[^\W_]([^\W_]|[ ,.'-]){59}", p[:60]))
-    for paragraph in plain[:3]:
-        original = paragraph[:WINDOW] if len(paragraph) <= WINDOW else paragraph[:WINDOW].rsplit(" ", 1)[0]
-        holes = draw_holes(rng, 1)
-        show_fill("".join(BLANK if i in holes else character for i, character in enumerate(original)), models)
-        show(f"  {'original':<14} {original}")
-
-
-def show_fill(text: str, models: dict[str, Filler]) -> dict[str, str]:
-    filled = {name: model.fill(text) for name, model in models.items()}
-    show("", *(f"  {name:<14} {line}" for name, line in ({"blanks": text} | filled).items()))
-    visible = [character for character in unicodedata.normalize("NFC", text) if character not in (BLANK, " ")]
+def fill(text: str, models: dict[str, Filler]) -> dict[str, str]:
+    """Each model's version of the user's sentence, with a warning if it is in a script they do not know."""
+    visible = [c for c in unicodedata.normalize("NFC", text) if c not in (BLANK, " ")]
     unseen = [c for c in visible if any(c not in model.characters for model in models.values())]
     if len(unseen) > len(visible) / 4:
         note(
             f"Warning: {len(unseen)} of these {len(visible)} characters, like {unseen[0]}, are not in the "
             "training text, so the guesses mean little. Train on this language: seqjax cloze FILE --fill ..."
         )
-    return filled
+    return {name: model.fill(text) for name, model in models.items()}
+
+
+def show_examples(paragraphs: list[str], models: dict[str, Filler]) -> None:
+    """The beginnings of three paragraphs, plain prose if there is any."""
+    rng, prose = np.random.default_rng(0), re.compile(rf"([^\W_]|[ ,.']){{{WINDOW}}}")
+    for paragraph in sorted(paragraphs, key=lambda paragraph: not prose.match(paragraph))[:3]:
+        original = paragraph if len(paragraph) <= WINDOW else paragraph[:WINDOW].rsplit(" ", 1)[0]
+        holes = draw_holes(rng, 1)
+        text = "".join(BLANK if i in holes else character for i, character in enumerate(original))
+        show_fill(text, {name: model.fill(text) for name, model in models.items()} | {"original": original})
+
+
+def show_fill(text: str, versions: dict[str, str]) -> None:
+    show("", *(f"  {name:<14} {line}" for name, line in ({"blanks": text} | versions).items()))

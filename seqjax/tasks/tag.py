@@ -20,9 +20,7 @@ from seqjax.tasks.tag_corpus import Batch, vocabularies
 from seqjax.tasks.tag_model import Tagger
 from seqjax.tasks.terminal import note, show
 
-WORDS_TO_READ = 1_500_000  # by default training reads about this many words, within the bounds below
-FEWEST_EPOCHS, MOST_EPOCHS = 4, 40
-LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 6e-3, 0.15, 0.1
+LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 1e-2, 0.15, 0.1
 MOST_FINE_TAGS, FINE_TAG_WEIGHT = 128, 0.7
 SIZES = {
     "embedding_size": 48,
@@ -147,11 +145,20 @@ def learn(
     def validate(tagger: Tagger) -> float | None:
         return accuracy(tagger.predict(held_out), validation)
 
-    epochs = options.epochs or int(np.clip(round(WORDS_TO_READ / len(words)), FEWEST_EPOCHS, MOST_EPOCHS))
+    epochs = options.epochs or default_epochs(len(words))
     schedule = train.warmup_then_decay(LEARNING_RATE, steps=epochs * len(batches(0)))
     optimizer = optax.adamw(schedule, b2=0.98, weight_decay=WEIGHT_DECAY)
     recipe = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
     return tagger, folder.fit("tagger", tagger, settings, loss, batches, **recipe)
+
+
+def default_epochs(words: int) -> int:
+    """Half as many for four times the words.
+
+    >>> default_epochs(50_000), default_epochs(200_000)
+    (22, 11)
+    """
+    return int(np.clip(round(4_900 / words**0.5), 3, 60))
 
 
 def loss(tagger: Tagger, batch: Batch) -> jax.Array:

@@ -13,7 +13,8 @@ Batch = dict[str, Any]
 
 ROWS, WIDTH = 16, 48  # sentences lie end to end in the rows of a batch, and so do the spellings of its words
 HEAD, TAIL = 6, 8  # of a long word, only this many first and last characters are spelt out
-WORD_WITHHOLDING, AFFIX_WITHHOLDING = 30.0, 5.0
+WITHHOLDING = {"words": 60, "affixes": 100}
+CHARACTER_DROPOUT = 0.05
 
 
 def spelling(word: str) -> str:
@@ -24,11 +25,13 @@ def affixes_of(word: str) -> list[str]:
     """A word's shape, as runs of Unicode categories, then its beginnings and endings.
 
     >>> affixes_of("Tagging")
-    ['LuLl', 'ta-', 'tag-', 'tagg-', '-g', '-ng', '-ing', '-ging']
+    ['LuLl', 'ta-', 'tag-', 'tagg-', '~g', '~ng', '-g', '-ng', '-ing', '-ging']
     """
     shape = "".join(kind for kind, _ in itertools.groupby(map(unicodedata.category, spelling(word))))
     word = word.lower()
-    return [shape, *(f"{word[:n]}-" for n in (2, 3, 4)), *(f"-{word[-n:]}" for n in (1, 2, 3, 4))]
+    letters = unicodedata.normalize("NFD", word[-2:])  # a Korean ending is often only part of a syllable
+    endings = [f"~{letters[-n:]}" for n in (1, 2)] + [f"-{word[-n:]}" for n in (1, 2, 3, 4)]
+    return [shape, *(f"{word[:n]}-" for n in (2, 3, 4)), *endings]
 
 
 def vocabularies(running_words: Sequence[str]) -> dict[str, Vocabulary]:
@@ -76,12 +79,14 @@ class Corpus:
         batches = self._batches(np.concatenate(pieces), np.array([len(p) for p in pieces]), ROWS, WIDTH)
 
         # Something seen n times passes as unknown with probability a / (a + n), which teaches the model to
-        # read spellings. For words, a follows the share of words seen once: that of new words in new text.
+        # read spellings. Here a follows the share of words seen once: that of new words in new text.
         novelty = np.sum(np.bincount(self.text) == 1) / len(self.text)
-        for name, a in {"words": WORD_WITHHOLDING * novelty, "affixes": AFFIX_WITHHOLDING}.items():
-            counts = np.bincount(getattr(self, name)[self.text].ravel())
+        for name, strength in WITHHOLDING.items():
+            a, counts = strength * novelty, np.bincount(getattr(self, name)[self.text].ravel())
             for batch in batches:
                 batch[name] *= rng.random(batch[name].shape) >= a / (a + counts[batch[name]])
+        for batch in batches:
+            batch["characters"] *= rng.random(batch["characters"].shape) >= CHARACTER_DROPOUT
         return batches
 
     def _batches(self, positions: np.ndarray, lengths: np.ndarray, rows: int, width: int) -> list[Batch]:
