@@ -19,11 +19,13 @@ class DenseCell:
         input_weights: W, `[input_size, gates * hidden_size]`.
         recurrent_weights: U, `[hidden_size, gates * hidden_size]`.
         bias: b, `[gates * hidden_size]`.
+        precision: of the matrix products, as in `jax.numpy.matmul`. "BF16_BF16_F32" allows bfloat16 operands.
     """
 
     input_weights: Array
     recurrent_weights: Array
     bias: Array
+    precision: Any = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
     num_feature_axes: ClassVar[int] = 1
 
     @property
@@ -38,6 +40,12 @@ class DenseCell:
         """Zeros `[*batch, hidden_size]`, at least float32, sharded like one step's input `x`."""
         column = jnp.zeros_like(x, working_dtype(x, self.recurrent_weights)).sum(-1, keepdims=True)
         return jnp.broadcast_to(column, (*column.shape[:-1], self.hidden_size))
+
+    def affine(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        """`x @ weights + bias`, in at least float32."""
+        dtype = working_dtype(x, weights)
+        y = jnp.matmul(jnp.asarray(x, dtype), weights.astype(dtype), precision=self.precision)
+        return y if bias is None else y + like(y, bias)
 
     def check_widths(self, x: Array, *states: Array) -> None:
         name = type(self).__name__
@@ -57,13 +65,6 @@ class DenseCell:
 def working_dtype(*arrays: Array) -> DTypeLike:
     """The widest floating type of `arrays`, and at least float32."""
     return jnp.float64 if any(jnp.result_type(a) == jnp.float64 for a in arrays) else jnp.float32
-
-
-def affine(x: Array, weights: Array, bias: Array | None = None) -> Array:
-    """`x @ weights + bias`, in at least float32."""
-    dtype = working_dtype(x, weights)
-    y = jnp.asarray(x, dtype) @ weights.astype(dtype)
-    return y if bias is None else y + like(y, bias)
 
 
 def like(y: Array, vector: Array) -> Array:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
+from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import DenseCell, affine, init_dense, like
+from seqjax.cells.base import DenseCell, init_dense, like
 
 
 @jax.tree_util.register_dataclass
@@ -49,23 +50,24 @@ class GRUCell(DenseCell):
         *,
         reset_after: bool = True,
         dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
     ) -> Self:
         """A new cell, which applies the reset gate after the recurrent product or before it."""
         weights = init_dense(key, input_size, hidden_size, 3, dtype)
-        return cls(*weights, jnp.zeros(hidden_size, dtype) if reset_after else None)
+        return cls(*weights, jnp.zeros(hidden_size, dtype) if reset_after else None, precision=precision)
 
     @jax.jit
     def __call__(self, h: Array, x: Array) -> tuple[Array, Array]:
         """One step: `h` is `[*batch, hidden_size]` and `x` is `[*batch, input_size]`."""
         self.check_widths(x, h)
-        x_r, x_z, x_n = jnp.split(affine(x, self.input_weights, self.bias), 3, axis=-1)
+        x_r, x_z, x_n = jnp.split(self.affine(x, self.input_weights, self.bias), 3, axis=-1)
         if self.candidate_bias is not None:
-            h_r, h_z, h_n = jnp.split(affine(h, self.recurrent_weights), 3, axis=-1)
+            h_r, h_z, h_n = jnp.split(self.affine(h, self.recurrent_weights), 3, axis=-1)
             recalled = sigmoid(x_r + h_r) * (h_n + like(h_n, self.candidate_bias))
         else:
             u_gates, u_n = jnp.split(self.recurrent_weights, [2 * self.hidden_size], axis=-1)
-            h_r, h_z = jnp.split(affine(h, u_gates), 2, axis=-1)
-            recalled = affine(sigmoid(x_r + h_r) * h, u_n)
+            h_r, h_z = jnp.split(self.affine(h, u_gates), 2, axis=-1)
+            recalled = self.affine(sigmoid(x_r + h_r) * h, u_n)
         z = sigmoid(x_z + h_z)
         h = z * h + (1 - z) * jnp.tanh(x_n + recalled)
         return h, h

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
+from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import DenseCell, affine, init_dense, like
+from seqjax.cells.base import DenseCell, init_dense, like
 
 
 class LSTMState(NamedTuple):
@@ -51,12 +52,13 @@ class LSTMCell(DenseCell):
         peepholes: bool = False,
         forget_bias: float = 1.0,
         dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
     ) -> Self:
         """A new cell. The forget gate's part of b starts at `forget_bias`, and the peepholes at zero."""
         input_weights, recurrent_weights, bias = init_dense(key, input_size, hidden_size, 4, dtype)
         bias = bias.at[hidden_size : 2 * hidden_size].set(forget_bias)
         vectors = tuple(jnp.zeros(hidden_size, dtype) for _ in "ifo") if peepholes else None
-        return cls(input_weights, recurrent_weights, bias, vectors)
+        return cls(input_weights, recurrent_weights, bias, vectors, precision=precision)
 
     def initial_carry(self, x: Array) -> LSTMState:
         """A zero state for one step's input `x`, `[*batch, input_size]`."""
@@ -72,7 +74,7 @@ class LSTMCell(DenseCell):
             )
         c, h = state
         self.check_widths(x, c, h)
-        z = affine(x, self.input_weights, self.bias) + affine(h, self.recurrent_weights)
+        z = self.affine(x, self.input_weights, self.bias) + self.affine(h, self.recurrent_weights)
         i, f, g, o = jnp.split(z, 4, axis=-1)
         c = sigmoid(self._peep(f, 1, c)) * c + sigmoid(self._peep(i, 0, c)) * jnp.tanh(g)
         h = sigmoid(self._peep(o, 2, c)) * jnp.tanh(c)

@@ -6,9 +6,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import DenseCell, affine, init_dense
+from seqjax.cells.base import DenseCell, init_dense
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "sigmoid": jax.nn.sigmoid}
 
@@ -43,14 +44,15 @@ class RNNCell(DenseCell):
         *,
         activation: str = "tanh",
         dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
     ) -> Self:
         """A new cell. `activation` is "tanh", "relu" or "sigmoid"."""
-        return cls(*init_dense(key, input_size, hidden_size, 1, dtype), activation)
+        return cls(*init_dense(key, input_size, hidden_size, 1, dtype), activation, precision=precision)
 
     @jax.jit
     def __call__(self, h: Array, x: Array) -> tuple[Array, Array]:
         """One step: `h` is `[*batch, hidden_size]` and `x` is `[*batch, input_size]`."""
         self.check_widths(x, h)
-        z = affine(x, self.input_weights, self.bias) + affine(h, self.recurrent_weights)
+        z = self.affine(x, self.input_weights, self.bias) + self.affine(h, self.recurrent_weights)
         h = ACTIVATIONS[self.activation](z)
         return h, h

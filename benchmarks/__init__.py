@@ -1,0 +1,1 @@
+"""Times seqjax beside its peers: `python -m benchmarks --help`."""
