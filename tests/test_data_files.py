@@ -57,6 +57,11 @@ def test_files_as_people_save_them(tmp_path, name):
     assert [(s.words, s.tags) for s in read_conllu(tmp_path / name)] == EXPECTED
 
 
+def test_fine_tags_are_read(tmp_path):
+    (tmp_path / "sample").write_bytes(SAMPLE.encode())
+    assert read_conllu(tmp_path / "sample")[0].fine_tags == ("VBP", "RB", None, None)
+
+
 @pytest.mark.parametrize("name", MALFORMED)
 def test_a_malformed_file_is_named_with_place_and_cause(tmp_path, name):
     content, message = MALFORMED[name]

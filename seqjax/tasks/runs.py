@@ -42,22 +42,20 @@ class Run:
     def __init__(self, task: str, options: RunOptions, data: Any) -> None:
         """`data`, any JSON value, is what the run learns from: only a digest of it is kept."""
         self._options, self._began = options, time.perf_counter()
-        self.folder = options.out or _new_folder(task)
+        self.path = options.out or _new_folder(task)
         digest = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
         settings = {"task": task, "seed": options.seed, "epochs": options.epochs, "data": digest}
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if options.resume and (self.folder / SETTINGS).exists():
+        self.path.mkdir(parents=True, exist_ok=True)
+        if options.resume and (self.path / SETTINGS).exists():
             self._check_unchanged(settings)
-        elif any(not path.name.endswith(".partial") for path in self.folder.iterdir()):
+        elif any(not path.name.endswith(".partial") for path in self.path.iterdir()):
             fix = "Choose another"
-            if (self.folder / SETTINGS).exists():
+            if (self.path / SETTINGS).exists():
                 fix += ", or add --resume to continue its run"
-            raise FileExistsError(
-                f"--out must be a new or empty folder, but {self.folder} holds files. {fix}."
-            )
+            raise FileExistsError(f"--out must be a new or empty folder, but {self.path} holds files. {fix}.")
         else:
             self._write(SETTINGS, settings)
-        note(f"Writing to {self.folder}")
+        note(f"Writing to {self.path}")
 
     def fit(
         self, name: str, model: Any, settings: Mapping[str, Any], *args: Any, **kwargs: Any
@@ -65,9 +63,9 @@ class Run:
         """`fit` for an accuracy, with checkpoints, saving the best model so far as `<name>.npz`."""
 
         def save(best: Any) -> None:
-            seqjax.train.save_model(self.folder / f"{name}.npz", best, settings)
+            seqjax.train.save_model(self.path / f"{name}.npz", best, settings)
 
-        directory, resume = self.folder / "checkpoints" / name, self._options.resume
+        directory, resume = self.path / "checkpoints" / name, self._options.resume
         history = seqjax.train.fit(
             model,
             *args,
@@ -88,20 +86,18 @@ class Run:
         )
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        with replacing(self.folder / name) as file:
+        with replacing(self.path / name) as file:
             file.write(json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
 
     def _check_unchanged(self, settings: dict[str, Any]) -> None:
         try:
-            before = dict(json.loads(read_text(self.folder / SETTINGS)))
+            before = dict(json.loads(read_text(self.path / SETTINGS)))
         except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"{self.folder / SETTINGS} is damaged ({error}). Choose another --out."
-            ) from error
+            raise ValueError(f"{self.path / SETTINGS} is damaged ({error}). Choose another --out.") from error
         for name, value in settings.items():
             if before.get(name) != value:
                 raise ValueError(
-                    f"--resume needs the same {name} as the run in {self.folder}, which had "
+                    f"--resume needs the same {name} as the run in {self.path}, which had "
                     f"{before.get(name)}, got {value}. Repeat its command, or choose another --out."
                 )
 

@@ -50,34 +50,30 @@ class Options(RunOptions):
 
 def run(options: Options) -> None:
     files = choose_files(options)
-    splits = {
-        split: read_conllu(path) for split, path in files.items()
-    }  # all, so that a bad one fails at once
+    splits = {split: read_conllu(path) for split, path in files.items()}  # a bad file fails before training
     metrics: dict[str, Any] = {}
     if options.model:
         tagger = train.load_model(saved_model(options.model, "tagger"), Tagger)
         folder = Run("tag", options, data=str(options.model))
     else:
         training, validation = learning_sets(splits, files)
-        folder = Run(
-            "tag",
-            options,
-            data=[[(s.words, s.tags, s.fine_tags) for s in part] for part in (training, validation)],
-        )
+        data = [[(s.words, s.tags, s.fine_tags) for s in part] for part in (training, validation)]
+        folder = Run("tag", options, data)
         tagger, metrics = learn(training, validation, options, folder)
-        show(
-            f"validation accuracy  {metrics['validation']:.2%}",
-            f"model                {folder.folder}/tagger.npz",
-        )
-
-    score = None
-    if test := splits.get("test"):
-        tags = tagger.tag([sentence.words for sentence in test])
-        write_conllu(folder.folder / "test.conllu", map(Sentence.with_tags, test, tags))
-        score = accuracy(itertools.chain.from_iterable(tags), test)
-        show(f"test accuracy        {'none: the file has no labels' if score is None else f'{score:.2%}'}")
-        show(f"tagged file          {folder.folder}/test.conllu")
+        show(f"validation accuracy  {metrics['validation']:.2%}")
+        show(f"model                {folder.path / 'tagger.npz'}")
+    score = tag_file(tagger, splits["test"], folder.path / "test.conllu") if "test" in splits else None
     folder.finish(test=score, **metrics)
+
+
+def tag_file(tagger: Tagger, sentences: list[Sentence], path: Path) -> float | None:
+    """Write the sentences with their predicted tags, and give the accuracy if they had labels."""
+    tags = tagger.tag([sentence.words for sentence in sentences])
+    write_conllu(path, map(Sentence.with_tags, sentences, tags))
+    score = accuracy(itertools.chain.from_iterable(tags), sentences)
+    show(f"test accuracy        {'none: the file has no labels' if score is None else f'{score:.2%}'}")
+    show(f"tagged file          {path}")
+    return score
 
 
 def choose_files(options: Options) -> dict[str, Path]:
