@@ -1,6 +1,7 @@
 """The CPU kernel: that it runs, its accuracy, its targets, its threads and its contract with XLA."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import os
 import pathlib
@@ -179,3 +180,13 @@ def test_offsets_match_the_header_of_xla():
     command = ["c++", "-std=c++17", "-fsyntax-only", "-I", jax.ffi.include_dir(), "-x", "c++", "-"]
     result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("inputs", "hidden"), [(2, 2), (33, 46), (128, 80)])
+def test_bfloat16_products_are_a_choice(inputs, hidden):
+    cell, xs, lengths = make_cell("lstm", inputs, hidden), noise(5, 9, inputs), [9, 4, 0, 7, 1]
+    expected = gradient("scan", lengths=lengths)(cell, xs)
+    got = gradient("fused", lengths=lengths)(dataclasses.replace(cell, precision="BF16_BF16_F32"), xs)
+    assert_close(got, expected, 2e-2)
+    is_exact = np.allclose(got[1][1], expected[1][1], atol=1e-5)
+    assert is_exact != host.host_target().bfloat16

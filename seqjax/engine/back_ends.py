@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from seqjax.engine import cpu, internals, xla
+from seqjax.engine import cpu, gpu, internals, tpu, xla
 from seqjax.engine.loop import Loop
 from seqjax.engine.step import Inputs, Outputs, Step, Unsupported
 
-KERNELS: dict[str, Any] = {"cpu": cpu}
+KERNELS: dict[str, Any] = {"cpu": cpu, "cuda": gpu, "tpu": tpu}
 
 
 class Choice(NamedTuple):
@@ -27,12 +27,20 @@ class Choice(NamedTuple):
         return f"{self.implementation}: {self.reason}"
 
 
+def default_platform() -> str:
+    """The default device's platform, by the name that programs are lowered for."""
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return "cuda" if is_nvidia else device.platform
+
+
 def choose(step: Step, rows: int, steps: int, implementation: str | None) -> Choice:
     """The fastest way to run a step on the default device, as far as `implementation` allows."""
     if implementation == "xla":
         return Choice("xla", "as requested")
-    device = jax.config.jax_default_device
-    platform = jax.default_backend() if device is None else getattr(device, "platform", device)
+    platform = default_platform()
     fallback = "scan" if platform == "cpu" else "xla"  # on a CPU, hoisting products costs more than it saves
     if platform not in KERNELS:
         return Choice(fallback, f"there is no kernel for {platform}")
@@ -41,7 +49,9 @@ def choose(step: Step, rows: int, steps: int, implementation: str | None) -> Cho
     except Unsupported as why:
         return Choice(fallback, str(why))
     if implementation is None and not KERNELS[platform].is_faster(step, rows, steps):
-        return Choice(fallback, f"the {platform} kernel is not faster on {rows} rows of {steps} steps")
+        return Choice(
+            fallback, f"the {platform} kernel has not been measured faster on this device at this size"
+        )
     return Choice("fused", f"the {platform} kernel serves this step")
 
 
@@ -49,6 +59,7 @@ def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Callable[[Loop, 
     """The back end for the platform that a program is really compiled for."""
     if (
         platform is None
+        or platform not in ("cpu", default_platform())  # `choose` had another device in mind
         or not loop.use_kernel
         or not ctx.avals_in[0].size
         or internals.needs_portable_code(ctx)

@@ -14,6 +14,7 @@ from seqjax.engine.cpu.host import Target
 
 _lock = threading.Lock()
 _loaded: set[tuple[Target, str]] = set()
+_registered: set[str] = set()
 
 
 @functools.cache
@@ -54,22 +55,28 @@ def assembly(text: str, target: Target) -> str:
         return _machine(target).emit_assembly(_optimized(text, target))
 
 
+def load(modules: Iterable[str], function: str, target: Target) -> int:
+    """Compiles those of the modules that are new, and returns the address of a function in them."""
+    with _lock:
+        engine = _engine(target)
+        for text in modules:
+            if (target, text) not in _loaded:
+                engine.add_module(_optimized(text, target))
+                _loaded.add((target, text))
+        engine.finalize_object()
+        return engine.get_function_address(function)
+
+
 def register(kernel: str, libraries: Iterable[str], target: Target) -> str:
     """Compiles a kernel unless that is done already, and returns the name by which XLA calls it.
 
     The name is a hash of the code, so a program from JAX's persistent cache finds the right kernel.
     """
     name = "seqjax_" + hashlib.sha256(f"{target.name}\n{kernel}".encode()).hexdigest()[:32]
+    renamed = re.sub(r"@(handler|prepare|run)\b", rf"@{name}_\1", kernel)
+    handler = ctypes.CFUNCTYPE(None)(load([*libraries, renamed], f"{name}_handler", target))
     with _lock:
-        if (target, name) not in _loaded:
-            engine = _engine(target)
-            for library in libraries:
-                if (target, library) not in _loaded:
-                    engine.add_module(_optimized(library, target))
-                    _loaded.add((target, library))
-            engine.add_module(_optimized(re.sub(r"@(handler|prepare|run)\b", rf"@{name}_\1", kernel), target))
-            engine.finalize_object()
-            handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(f"{name}_handler"))
+        if name not in _registered:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-            _loaded.add((target, name))
+            _registered.add(name)
     return name

@@ -58,6 +58,7 @@ class Matrix(NamedTuple):
     depth: int
     width: int
     transposed: bool
+    bfloat16: bool  # whether the operands of its product may be rounded to that type
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,6 +73,7 @@ class Total(NamedTuple):
     pairs: Sequence[tuple[Source, Source]]
     height: int
     width: int
+    bfloat16: bool
 
 
 def width_of(vector: Vector) -> int:

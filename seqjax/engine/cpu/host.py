@@ -18,6 +18,7 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
+    bfloat16: bool = False  # whether it has dot products of bfloat16 pairs
 
 
 AVX512 = Target("avx512", 16, 4, 24, "x86_64-unknown-linux-gnu", "skylake-avx512", "")
@@ -40,7 +41,10 @@ def available_targets() -> dict[str, Target]:
     has, targets = llvm.get_host_cpu_features(), []
     native = {"triple": triple, "cpu": llvm.get_host_cpu_name(), "features": has.flatten()}
     if all(has.get(f"avx512{part}") for part in ("f", "dq", "bw", "vl")):
-        targets = [AVX512._replace(**native), AVX2._replace(triple=triple)]
+        targets = [
+            AVX512._replace(**native, bfloat16=bool(has.get("avx512bf16"))),
+            AVX2._replace(triple=triple),
+        ]
     elif has.get("avx2") and has.get("fma"):
         targets = [AVX2._replace(**native)]
     return {target.name: target for target in targets}

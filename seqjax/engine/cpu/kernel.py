@@ -10,12 +10,12 @@ for each tile of rows:
 
 from typing import Any, NamedTuple
 
-from seqjax.engine.cpu import products, runtime
+from seqjax.engine.cpu import packing, products, runtime
 from seqjax.engine.cpu.graph import Operand, Product, Source, width_of
 from seqjax.engine.cpu.host import Target
 from seqjax.engine.cpu.ir import INT, Function, Module, Value
 from seqjax.engine.cpu.memory import Frame, Memory, padded, read_settings, stride
-from seqjax.engine.cpu.passes import copy, emit_pass
+from seqjax.engine.cpu.passes import copy, emit_pass, zero
 from seqjax.engine.cpu.plan import Phase, Plan, Result
 from seqjax.engine.cpu.products import Multiplier, Strided
 from seqjax.engine.cpu.schedule import Schedule
@@ -35,7 +35,7 @@ def emit(program: Program, plan: Plan, residuals: int, target: Target) -> Kernel
         frame = Frame(*code.parameters, program)  # type: ignore[call-arg, arg-type]
         for matrix, offset in memory.packed.items():
             weights = frame.operand(program.operands.shared[matrix.index]).start
-            products.pack(weights, frame.packed() + offset, matrix, target, frame.part, frame.settings.parts)
+            packing.pack(weights, frame.packed() + offset, matrix, target, frame.part, frame.settings.parts)
     with module.function("run", *runtime.TASK) as code:
         part = _Part(code, program, plan, memory, target)
         part.emit(zeroed=len(program.ys) - residuals)
@@ -45,7 +45,7 @@ def emit(program: Program, plan: Plan, residuals: int, target: Target) -> Kernel
         return settings.threads, settings.parts * tracks
 
     runtime.emit_handler(module, threads_and_parts)
-    routines = [products.routine(vectors, target) for vectors in sorted(part.multiplier.routines)]
+    routines = [products.routine_module(routine, target) for routine in sorted(part.multiplier.routines)]
     return Kernel(str(module), [runtime.launcher(), *routines])
 
 
@@ -64,7 +64,6 @@ class _Part:
             target.lanes,
         )
         self.frame = frame = Frame(code.parameters[0], code.parameters[1], program)
-        self.multiplier = Multiplier(code, target)
         self.schedule = Schedule(
             lambda token: frame.mask.at(token).load(), frame.counts, frame.steps, frame.direction
         )
@@ -75,12 +74,13 @@ class _Part:
         self.scratch = {
             source: start + offset for source, offset in memory.scratch(frame.settings)[0].items()
         }
+        self.multiplier = Multiplier(target, self.scratch[memory.staging])
 
     def emit(self, zeroed: int) -> None:
         code, frame, schedule = self.code, self.frame, self.schedule
         parts, tile_rows = frame.settings.parts, frame.settings.tile_rows
         for total, accumulator in zip(self.program.totals, self.totals, strict=True):
-            copy(None, accumulator.start, total.height * accumulator.row, self.lanes)
+            zero(accumulator.start, total.height * accumulator.row, self.lanes)
 
         def rank(i: Value) -> Value:
             """Rows are dealt to the parts back and forth, longest first, which evens out their work."""
@@ -105,20 +105,20 @@ class _Part:
                 self._block()
 
     def _block(self) -> None:
-        code, schedule, zero = self.code, self.schedule, self.code.value(0)
+        code, schedule, none = self.code, self.schedule, self.code.value(0)
         steps, slots = schedule.fill_block(self.frame.settings.slots)
-        self._phase(Phase.BEFORE, zero, slots, zero)
+        self._phase(Phase.BEFORE, none, slots, none)
         start = code.variable(0)
         with code.range(0, steps) as step:
             running = schedule.running[step]
             self._phase(Phase.RECURRENCE, start.get(), running, step)
             start.add(running)
             self._return_carry(schedule.running[step + 1], running, start.get())
-        self._phase(Phase.AFTER, zero, slots, zero)
+        self._phase(Phase.AFTER, none, slots, none)
         for total, accumulator in zip(self.program.totals, self.totals, strict=True):
             for pair in total.pairs:
                 left, right = (Strided(self.scratch[source], stride(source.width)) for source in pair)
-                self.multiplier.add_outer(slots, left, right, accumulator, total.height, total.width)
+                self.multiplier.add_outer(slots, left, right, accumulator, total)
         with code.range(0, schedule.alive.get()) as j:
             for carry in self.program.operands.carry:
                 copy(self._slot(carry, slots + j), self._slot(carry, j), carry.width, self.lanes)
@@ -168,4 +168,4 @@ class _Part:
             code.when(self.frame.mask.at(token).load().equals(0)),
         ):
             for rows, vector in zip(self.ys[:zeroed], self.program.ys, strict=False):
-                copy(None, rows.at(token), width_of(vector), self.lanes)
+                zero(rows.at(token), width_of(vector), self.lanes)

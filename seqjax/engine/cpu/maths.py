@@ -100,6 +100,12 @@ def round_to_bfloat16(x: Value) -> Value:
     return x.equals(x).select(rounded.cast("bitcast", FLOAT), x)
 
 
+def bfloat16_pair(low: Value, high: Value) -> Value:
+    """Two values rounded to bfloat16, in one 32-bit word."""
+    low, high = _bits(round_to_bfloat16(low)), _bits(round_to_bfloat16(high))
+    return ((low >> 16) & 0xFFFF | high).cast("bitcast", FLOAT)
+
+
 def _test(condition: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *args: condition(*args).select(1, 0, FLOAT)
 

@@ -38,7 +38,7 @@ def padded(width: int) -> int:
 
 def stride(width: int) -> int:
     """The distance between rows in scratch. A large power of two would map them all to one cache set."""
-    return padded(width) + LINE * (padded(width) % (8 * LINE) == 0)
+    return padded(width) + LINE * (width > 0 and padded(width) % (8 * LINE) == 0)
 
 
 class Memory:
@@ -47,6 +47,9 @@ class Memory:
     def __init__(self, program: Program, plan: Plan) -> None:
         self._carry, self._scratch = program.operands.carry, plan.scratch
         matrices = dict.fromkeys(job.matrix for job in flat(plan.work.values()) if isinstance(job, Product))
+        paired = [stride(matrix.depth) for matrix in matrices if matrix.bfloat16]
+        paired += [stride(total.height) + stride(total.width) for total in program.totals if total.bfloat16]
+        self.staging = Source(max(paired, default=0))  # for operands on their way to a bfloat16 product
         self.packed: dict[Matrix, int]
         self.packed, self.packed_size = _end_to_end((m, m.depth * padded(m.width)) for m in matrices)
 
@@ -56,6 +59,7 @@ class Memory:
         rows |= {
             source: settings.slots if whole else settings.tile_rows for source, whole in self._scratch.items()
         }
+        rows[self.staging] = settings.slots
         return _end_to_end((source, count * stride(source.width)) for source, count in rows.items())
 
 

@@ -28,13 +28,19 @@ def columns(code: Function, width: int, lanes: int) -> Iterator[tuple[Value, Val
         yield (fresh.at_most(width - lanes) if width % lanes else fresh), fresh
 
 
-def copy(source: Value | None, destination: Value, width: int, max_lanes: int) -> None:
-    """Copies `width` floats, or writes zeros if there is no source."""
-    code, lanes = destination.code, lanes_for(width, max_lanes)
-    with columns(code, width, lanes) as (column, _):
-        (destination + column).store(
-            code.value(0, FLOAT, lanes) if source is None else (source + column).load(lanes)
-        )
+def fill(destination: Value, width: int, max_lanes: int, vector_at: Callable[[Value, int], Value]) -> None:
+    """Writes `width` floats, from a function of the column and the number of lanes."""
+    lanes = lanes_for(width, max_lanes)
+    with columns(destination.code, width, lanes) as (column, _):
+        (destination + column).store(vector_at(column, lanes))
+
+
+def copy(source: Value, destination: Value, width: int, max_lanes: int) -> None:
+    fill(destination, width, max_lanes, lambda column, lanes: (source + column).load(lanes))
+
+
+def zero(destination: Value, width: int, max_lanes: int) -> None:
+    fill(destination, width, max_lanes, lambda _, lanes: destination.code.value(0, FLOAT, lanes))
 
 
 def emit_pass(code: Function, job: Pass, locate: Locate, max_lanes: int) -> None:

@@ -1,86 +1,76 @@
-"""Matrix products in register tiles, and the packing of weights into the panels that they read.
+"""Matrix products in register tiles.
 
-A *panel* is a strip of columns as wide as a tile. One routine for each panel width serves every kernel and
-every shape, both for `rows @ weights` and for the weights' gradients.
+One routine for each panel width serves every kernel and every shape, both for `rows @ weights` and for the
+weights' gradients.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from seqjax.engine.cpu.graph import Matrix
+from seqjax.engine.cpu.graph import Matrix, Total
 from seqjax.engine.cpu.host import Target
-from seqjax.engine.cpu.ir import FLOAT, INT, Function, Module, Value
-from seqjax.engine.cpu.passes import columns, copy, lanes_for
+from seqjax.engine.cpu.ir import FLOAT, INT, Module, Value
+from seqjax.engine.cpu.maths import bfloat16_pair
+from seqjax.engine.cpu.packing import Panels, is_paired, packed_depth, reader, split_columns
+from seqjax.engine.cpu.passes import fill
 
 MAX_TILE_ROWS = 6
-FLOATS = "float*"
 
 
 class Strided(NamedTuple):
-    """A matrix in memory: its first element, and the distances between its rows and along them."""
+    """A matrix in memory: its first element, and the distance between its rows."""
 
     start: Value
-    row: Any
-    column: Any = 1
+    row: int
 
 
-class Panels(NamedTuple):
-    """`count` panels of `vectors` vectors each, from column `first` on."""
+class Routine(NamedTuple):
+    vectors: int  # of a panel
+    paired: bool  # whether each word of the operands holds two bfloat16 values
 
-    first: int
-    count: int  # type: ignore[assignment]
-    vectors: int
+    @property
+    def name(self) -> str:
+        return f"seqjax_multiply_{self.vectors}{'_bfloat16' * self.paired}"
 
-
-def split_columns(width: int, target: Target) -> Iterator[Panels]:
-    """Covers `width` columns with as few panels as possible, of nearly equal widths."""
-    vectors = -(-width // target.lanes)
-    count = -(-vectors // target.tile_vectors)
-    narrow, wide_count = divmod(vectors, count)
-    if wide_count:
-        yield Panels(0, wide_count, narrow + 1)
-    yield Panels(wide_count * (narrow + 1) * target.lanes, count - wide_count, narrow)
-
-
-def routine_name(vectors: int) -> str:
-    return f"seqjax_multiply_{vectors}"
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        if not self.paired:
+            return a.intrinsic("fma", b, total)
+        pairs = (operand.cast("bitcast", "i32") for operand in (a, b))
+        return a.code.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
 
 
 @functools.cache
-def routine(vectors: int, target: Target) -> str:
-    """The module of `c (+)= a @ b` for some panels of b and c. Its parameters are named below."""
-    module, lanes = Module(), target.lanes
+def routine_module(routine: Routine, target: Target) -> str:
+    """Defines `c = a @ b`, or `c += a @ b`, for some panels of b and c. Each matrix comes with two strides."""
+    module, lanes, vectors = Module(), target.lanes, routine.vectors
     tallest = min(MAX_TILE_ROWS, target.accumulators // vectors)
-    with module.function(routine_name(vectors), *[INT] * 4, *[FLOATS, INT, INT] * 3) as code:
-        rows, depth, panels, accumulate, a, a_row, a_depth, b, b_panel, b_depth, c, c_panel, c_row = (
-            code.parameters
-        )
+    with module.function(routine.name, *[INT] * 4, *["float*", INT, INT] * 3) as code:
+        rows, depth, panels, accumulate, *matrices = code.parameters
+        a, a_row, a_depth, b, b_panel, b_depth, c, c_panel, c_row = matrices
 
         def tile(height: int, a: Value, b: Value, c: Value) -> None:
             cells = [(r, v) for r in range(height) for v in range(vectors)]
             sums = {cell: code.variable(code.value(0, FLOAT, lanes)) for cell in cells}
-            a_rows, c_rows = (
-                [start + stride * r for r in range(height)] for start, stride in [(a, a_row), (c, c_row)]
-            )
+            a_rows = [a + a_row * r for r in range(height)]
             with code.range(0, depth) as k:
                 b_now, a_offset = b + k * b_depth, k * a_depth
                 weights = [(b_now + v * lanes).load(lanes) for v in range(vectors)]
                 for r in range(height):
                     x = a_rows[r][a_offset].splat(lanes)
                     for v in range(vectors):
-                        sums[r, v].set(x.intrinsic("fma", weights[v], sums[r, v].get()))
+                        sums[r, v].set(routine.multiply_add(x, weights[v], sums[r, v].get()))
+            results = {(r, v): c + c_row * r + v * lanes for r, v in cells}
             with code.when(accumulate.differs(0)):
-                for r, v in cells:
-                    sums[r, v].add((c_rows[r] + v * lanes).load(lanes))
-            for r, v in cells:
-                (c_rows[r] + v * lanes).store(sums[r, v].get())
+                for cell in cells:
+                    sums[cell].add(results[cell].load(lanes))
+            for cell in cells:
+                results[cell].store(sums[cell].get())
 
         # Tiles of nearly equal heights: 8 rows are 4 + 4, since a tile of 2 would wait on memory.
         tiles = (rows + (tallest - 1)) // tallest
-        short, tall_count = rows // tiles, rows % tiles
+        short, tall_ones = rows // tiles, rows % tiles
         with code.range(0, panels) as panel, code.range(0, tiles) as i:
-            first, height = i * short + i.at_most(tall_count), (i < tall_count).select(short + 1, short)
+            first, height = i * short + i.at_most(tall_ones), (i < tall_ones).select(short + 1, short)
             operands = a + first * a_row, b + panel * b_panel, c + panel * c_panel + first * c_row
             for candidate in range(1, tallest + 1):
                 with code.when(height.equals(candidate)):
@@ -89,73 +79,56 @@ def routine(vectors: int, target: Target) -> str:
 
 
 class Multiplier:
-    """Emits products into one function, and notes which routines they need."""
+    """Emits products, and notes which routines they need. Paired operands are written to `staging` first."""
 
-    def __init__(self, code: Function, target: Target) -> None:
-        self.code, self.target = code, target
-        self.routines: set[int] = set()
-
-    def _call(self, panels: Panels, rows: Any, depth: Any, accumulate: bool, *operands: Any) -> None:
-        self.routines.add(panels.vectors)
-        self.code.call("void", routine_name(panels.vectors), rows, depth, panels.count, accumulate, *operands)
+    def __init__(self, target: Target, staging: Value) -> None:
+        self.target, self.staging, self.code = target, staging, staging.code
+        self.routines: set[Routine] = set()
 
     def by_weights(
         self, rows: Value, a: Strided, packed: Value, matrix: Matrix, c: Strided, backwards: Value
     ) -> None:
         """`c = a @ matrix`. Taking the panels `backwards` every other time finds the last ones still in cache."""
+        paired, depth = is_paired(matrix, self.target), packed_depth(matrix, self.target)
+        if paired:
+            with self.code.range(0, rows) as i:
+                fill(self.staging + i * a.row, depth, self.target.lanes, reader(a.start + i * a.row, depth))
+            a = a._replace(start=self.staging)
         for panels in split_columns(matrix.width, self.target):
             width = panels.vectors * self.target.lanes
-            first = backwards.select((panels.count - 1) * width, 0) + panels.first
+            first = backwards.select((panels.number - 1) * width, 0) + panels.first
             onward = backwards.select(-width, width)
-            b = packed + first * matrix.depth, onward * matrix.depth, width
-            self._call(panels, rows, matrix.depth, False, *a, *b, c.start + first, onward, c.row)
+            b_and_c = packed + first * depth, onward * depth, width, c.start + first, onward, c.row
+            self._call(panels, paired, rows, depth, False, *a, 1, *b_and_c)
 
-    def add_outer(self, count: Value, a: Strided, b: Strided, c: Strided, height: int, width: int) -> None:
-        """`c += a.T @ b`, where a and b have `count` rows and c is `[height, width]`."""
-        for panels in split_columns(width, self.target):
+    def add_outer(self, count: Value, a: Strided, b: Strided, c: Strided, total: Total) -> None:
+        """`c += a.T @ b`, where a and b have `count` rows."""
+        if paired := total.bfloat16 and self.target.bfloat16:
+            half = (count + 1) >> 1
+            a = self._fold_rows(a, total.height, count, half, self.staging)
+            b = self._fold_rows(b, total.width, count, half, self.staging + half * a.row)
+            count = half
+        for panels in split_columns(total.width, self.target):
             onward = panels.vectors * self.target.lanes
             b_and_c = b.start + panels.first, onward, b.row, c.start + panels.first, onward, c.row
-            self._call(panels, height, count, True, a.start, a.column, a.row, *b_and_c)
+            self._call(panels, paired, total.height, count, True, a.start, 1, a.row, *b_and_c)
 
+    def _fold_rows(self, matrix: Strided, width: int, count: Value, half: Value, into: Value) -> Strided:
+        """Pairs row i with row `half + i`, or with zeros if there is none."""
+        with self.code.range(0, half) as i:
+            has_partner = half + i < count
+            first, second = (matrix.start + row * matrix.row for row in (i, has_partner.select(half + i, i)))
 
-def pack(source: Value, packed: Value, matrix: Matrix, target: Target, share: Value, shares: Value) -> None:
-    """Copies every `shares`-th panel of a matrix, so that each is `[depth, panel width]` and contiguous."""
-    code = source.code
-    for first, count, vectors in split_columns(matrix.width, target):
-        stride = vectors * target.lanes
-        full = min(count, (matrix.width - first) // stride)
-        for start, stop, width in [(0, full, stride), (full, count, matrix.width - first - full * stride)]:
-            if start == stop:
-                continue
-            with code.range(share + start, stop, shares) as panel:
-                column = panel * stride + first
-                into = Strided(packed + column * matrix.depth, stride)
-                if matrix.transposed:
-                    _transpose(
-                        Strided(source + column * matrix.depth, matrix.depth),
-                        into,
-                        width,
-                        matrix.depth,
-                        target,
-                    )
-                else:
-                    with code.range(0, matrix.depth) as k:
-                        copy(source + k * matrix.width + column, into.start + k * stride, width, target.lanes)
+            def pair(column: Value, lanes: int) -> Value:
+                partner = has_partner.select((second + column).load(lanes), self.code.value(0, FLOAT, lanes))
+                return bfloat16_pair((first + column).load(lanes), partner)
 
+            fill(into + i * matrix.row, width, self.target.lanes, pair)
+        return matrix._replace(start=into)
 
-def _transpose(source: Strided, into: Strided, height: int, width: int, target: Target) -> None:
-    """Transposes `[height, width]` in square blocks, each by rounds of interleaving its rows."""
-    code, size = source.start.code, lanes_for(min(height, width), min(target.lanes, 8))
-    interleavings = [[i // 2 + half + size * (i % 2) for i in range(size)] for half in (0, size // 2)]
-    with columns(code, width, size) as (left, _), columns(code, height, size) as (top, _):
-        corner = source.start + top * source.row + left
-        rows = [(corner + i * source.row).load(size) for i in range(size)]
-        for _ in range(size.bit_length() - 1):
-            rows = [
-                a.shuffle(b, picks)
-                for a, b in zip(rows, rows[size // 2 :], strict=False)
-                for picks in interleavings
-            ]
-        corner = into.start + left * into.row + top
-        for i, row in enumerate(rows):
-            (corner + i * into.row).store(row)
+    def _call(
+        self, panels: Panels, paired: bool, rows: Any, depth: Any, accumulate: bool, *matrices: Any
+    ) -> None:
+        routine = Routine(panels.vectors, paired)
+        self.routines.add(routine)
+        self.code.call("void", routine.name, rows, depth, panels.number, accumulate, *matrices)

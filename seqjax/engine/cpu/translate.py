@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +15,7 @@ from seqjax.engine.cpu.maths import POINTWISE
 from seqjax.engine.internals import Atom, Equation, Literal
 from seqjax.engine.step import (
     Inputs,
+    OuterProduct,
     Step,
     Unsupported,
     as_matrix_product,
@@ -32,6 +34,7 @@ REDUCTIONS = {
     "reduce_or": "max",
     "reduce_and": "min",
 }
+BFLOAT16 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
 MAX_PIECES = 64  # of one vector; each may become a loop of its own
 
 
@@ -57,8 +60,10 @@ def translate(step: Step) -> Program:
     def read(atom: Atom) -> Vector:
         return graph.constant(np.asarray(atom.val).item(), 1) if isinstance(atom, Literal) else values[atom]
 
-    pairs = [[term[:2] for term in as_outer_products(step, total)] for total in step.outputs.totals]
-    summed = [flat(outer) or [total] for outer, total in zip(pairs, step.outputs.totals, strict=True)]
+    terms = [as_outer_products(step, total) for total in step.outputs.totals]
+    summed = [
+        flat(t[:2] for t in outer) or [total] for outer, total in zip(terms, step.outputs.totals, strict=True)
+    ]
     wanted = [*step.outputs.carry, *step.outputs.ys, *flat(summed)]
     _check_types(avals(wanted), "the carry and the outputs")
     if not all(aval.size for aval in avals([*flat(step.inputs), *wanted])):
@@ -69,12 +74,15 @@ def translate(step: Step) -> Program:
             raise Unsupported(f"the kernel has no {describe(eqn)}")
         values.update(zip(eqn.outvars, vectors, strict=True))
 
-    def total_of(outer: Sequence[Sequence[Atom]], whole: Atom) -> Total:
-        vectors = [[*map(read, pair)] for pair in outer] or [[graph.constant(1, 1), read(whole)]]
+    def total_of(outer: Sequence[OuterProduct], whole: Atom) -> Total:
+        vectors = [[read(term.left), read(term.right)] for term in outer] or [
+            [graph.constant(1, 1), read(whole)]
+        ]
         sources = [(graph.in_scratch(left), graph.in_scratch(right)) for left, right in vectors]
-        return Total(sources, sources[0][0].width, sources[0][1].width)
+        bfloat16 = {term.precision for term in outer} == {BFLOAT16}
+        return Total(sources, sources[0][0].width, sources[0][1].width, bfloat16)
 
-    totals = list(map(total_of, pairs, step.outputs.totals))
+    totals = list(map(total_of, terms, step.outputs.totals))
     return Program(graph, operands, [*map(read, step.outputs.carry)], [*map(read, step.outputs.ys)], totals)
 
 
@@ -131,7 +139,12 @@ def _product(graph: Graph, step: Step, eqn: Equation, args: list[Vector]) -> Vec
     size, widths = avals(eqn.outvars)[0].size, [width_of(arg) for arg in args]
     if product := as_matrix_product(step, eqn):
         row = args[eqn.invars[0] is product.matrix]
-        matrix = Matrix(step.inputs.shared.index(product.matrix), width_of(row), size, product.transposed)
+        bfloat16 = eqn.params["precision"] == BFLOAT16 or {a.dtype.name for a in avals(eqn.invars)} == {
+            "bfloat16"
+        }
+        matrix = Matrix(
+            step.inputs.shared.index(product.matrix), width_of(row), size, product.transposed, bfloat16
+        )
         return graph.product(row, matrix)
     if min(widths) == 1:
         return graph.pointwise("mul", *args)

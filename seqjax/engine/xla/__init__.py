@@ -1,4 +1,9 @@
-"""The portable back end: the loop as XLA operations, for any device."""
+"""The portable back end: the loop as XLA operations, for any device.
+
+split.py   which equations must stay in the loop
+loop.py    what runs before and after it, for all steps at once
+scan.py    the loop itself, which an accelerator's kernel replaces
+"""
 
 from seqjax.engine.xla.loop import run
 

@@ -1,0 +1,24 @@
+"""What the GPU and TPU kernels share: a recurrence as pointwise work on equal pieces, between products.
+
+plan.py       which pieces there are
+arrays.py     operands and results, cut to match
+evaluate.py   one step, on whatever part of every piece a kernel holds
+"""
+
+from seqjax.engine.pieces.arrays import Operands, operands, results, round_up
+from seqjax.engine.pieces.evaluate import POINTWISE, evaluate
+from seqjax.engine.pieces.plan import Accuracy, Plan, Stage, plan, plan_recurrence
+
+__all__ = [
+    "POINTWISE",
+    "Accuracy",
+    "Operands",
+    "Plan",
+    "Stage",
+    "evaluate",
+    "operands",
+    "plan",
+    "plan_recurrence",
+    "results",
+    "round_up",
+]
