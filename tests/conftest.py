@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from seqjax.engine import gpu
+
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -11,11 +13,13 @@ def default_implementation(monkeypatch):
     monkeypatch.delenv("SEQJAX_IMPLEMENTATION", raising=False)
 
 
-@pytest.fixture(params=["scan", "xla", "fused"])
-def implementation(request):
-    """Runs a test on every implementation. The kernel is the CPU's, so that case runs there."""
+@pytest.fixture(params=["scan", "xla", "fused"] + ["gpu-kernel"] * (jax.default_backend() == "gpu"))
+def implementation(request, monkeypatch):
+    """Runs a test on every implementation: "fused" on the CPU, and the GPU's kernel wherever it can serve."""
+    if request.param == "gpu-kernel":
+        monkeypatch.setattr(gpu, "is_faster", lambda *_: True)
     with jax.default_device(jax.devices("cpu" if request.param == "fused" else None)[0]):
-        yield request.param
+        yield None if request.param == "gpu-kernel" else request.param
 
 
 @pytest.fixture

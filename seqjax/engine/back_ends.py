@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 def default_platform() -> str:
     """The default device's platform, by the name that programs are lowered for."""
-    device = jax.config.jax_default_device
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax._src import config
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params, mapped_aval
 from jax.extend.core import JaxprEqn as Equation
 from jax.interpreters import ad, batching, mlir
@@ -71,6 +72,14 @@ def vary(x: Any, axes: frozenset[Any]) -> Any:
     """Marks `x` as varying over these `shard_map` axes."""
     missing = tuple(axes - varying_axes([jax.typeof(x)]))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def without_varying_axes(fun: Callable[[Any], Any], arrays: Any) -> Any:
+    """Calls `fun` as if no `shard_map` checked how values vary, which the body of a Pallas kernel fails."""
+    if not varying_axes(map(jax.typeof, jax.tree.leaves(arrays))):
+        return fun(arrays)
+    with config._check_vma(False):
+        return fun(jax.tree.map(lambda a: a * 1, arrays))  # any arithmetic now drops the axes
 
 
 def needs_portable_code(ctx: Any) -> bool:

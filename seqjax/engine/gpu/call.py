@@ -1,6 +1,7 @@
 """The kernel as a JAX function: where it can run, where it is the default, and its operands."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -11,23 +12,35 @@ from seqjax.engine.loop import Loop
 from seqjax.engine.step import Inputs, Outputs, Step, Unsupported
 
 OLDEST_JAX = (0, 11, 2)
+# Where the kernel was measured faster than the portable loop.
+MEASURED_DEVICE = "NVIDIA H100"
+MOST_ROWS = {128: 512, 256: 256, 512: 128}  # by the most units
+FEWEST_STEPS = 8
 
 
-def compute_capability() -> str:
-    return getattr(jax.local_devices()[0], "compute_capability", "unknown")
+class Device(NamedTuple):
+    kind: str
+    compute_capability: str
+
+
+def device() -> Device:
+    first = jax.local_devices()[0]
+    return Device(first.device_kind, getattr(first, "compute_capability", "none"))
 
 
 def check(step: Step) -> None:
     """Raises `Unsupported` unless this GPU can run `step` as a kernel."""
     if jax.__version_info__ < OLDEST_JAX:
         raise Unsupported(f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}")
-    if (found := compute_capability()) != "9.0":
+    if (found := device().compute_capability) != "9.0":
         raise Unsupported(f"the GPU kernel needs Hopper, compute capability 9.0, and this GPU has {found}")
     tiling.candidates(pieces.plan_recurrence(step))
 
 
 def is_faster(step: Step, rows: int, steps: int) -> bool:
-    return False
+    width = pieces.plan_recurrence(step).width
+    is_measured = any(width <= units and rows <= most for units, most in MOST_ROWS.items())
+    return is_measured and steps >= FEWEST_STEPS and device().kind.startswith(MEASURED_DEVICE)
 
 
 def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
@@ -35,8 +48,8 @@ def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
 
     plan, (_, steps, rows) = pieces.plan(loop.step), real.shape
     tiles = tiling.choose(plan, rows, loop.tracks)
-    operands = pieces.operands(loop, real, inputs, tiles.width, max(rows, tiles.rows))
-    return pieces.results(loop, real, *kernel.call(plan, tiles, operands, steps))
+    launch = functools.partial(kernel.call, plan, tiles, steps)
+    return pieces.call(launch, loop, real, inputs, tiles.width, max(rows, tiles.rows))
 
 
 run = functools.partial(xla.run, recur=_recur)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.mosaic.gpu import utils
+from jax.experimental.mosaic.gpu.utils import inline_ptx, memref_ptr  # type: ignore[attr-defined]
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 AXIS = "block"
@@ -39,7 +39,8 @@ _SEND = """{{
   sub.u32 to, distance, 1; mad.lo.u32 to, {target_slot}, {size}, $1;
   mapa.shared::cluster.u32 to, to, peer; mapa.shared::cluster.u32 arrived, $2, peer;
   elect.sync _|sends, -1; setp.lt.and.u32 sends, distance, {blocks}, sends;
-  @sends cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [from], {size}, [arrived];
+  @sends cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes
+    [to], [from], {size}, [arrived];
 }}"""
 _WAIT = """{
   .reg .pred done;
@@ -48,7 +49,7 @@ _WAIT = """{
 }"""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Mailbox:
     """Once a step, each block sends every other block one slot, a run of `slot_rows` rows, of a buffer.
 
@@ -70,7 +71,7 @@ class Mailbox:
 
     def open(self) -> None:
         plgpu.inline_mgpu(arg_types=[plgpu.RefType()])(
-            lambda _, arrived: utils.inline_ptx(_INITIALIZE, utils.memref_ptr(arrived), convergent=True)
+            lambda _, arrived: inline_ptx(_INITIALIZE, memref_ptr(arrived), convergent=True)
         )(self.arrived)
 
     def gather(self, buffer: Any, transforms: tuple[Any, ...]) -> None:
@@ -87,10 +88,10 @@ class Mailbox:
 
         @plgpu.inline_mgpu(arg_types=[plgpu.RefType(transforms)] * 2 + [plgpu.RefType()])
         def send(_: Any, *refs: Any) -> None:
-            pointers = [utils.memref_ptr(ref) for ref in refs]
+            pointers = [memref_ptr(ref) for ref in refs]
             for distance in range(1, self.blocks, 4 * self.warpgroups):
-                utils.inline_ptx(_SEND.format(distance=distance, **fields), *pointers, convergent=True)
-            utils.inline_ptx(_EXPECT.format(size=size * (self.blocks - 1)), pointers[2])
+                inline_ptx(_SEND.format(distance=distance, **fields), *pointers, convergent=True)
+            inline_ptx(_EXPECT.format(size=size * (self.blocks - 1)), pointers[2])
 
         send(source, target, self.arrived)
 
@@ -99,7 +100,7 @@ class Mailbox:
 
         @plgpu.inline_mgpu(arg_types=[plgpu.RefType(), SCALAR])
         def wait(_: Any, arrived: Any, parity: Any) -> None:
-            utils.inline_ptx(_WAIT, utils.memref_ptr(arrived), parity.registers.item())
+            inline_ptx(_WAIT, memref_ptr(arrived), parity.registers.item())
 
         wait(self.arrived, jax.lax.bitwise_and(count, jnp.int32(1)))
 

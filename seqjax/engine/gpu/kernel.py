@@ -1,7 +1,6 @@
 """The kernel: each warpgroup takes its units of some rows through all steps, with the carry in registers."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,15 +14,13 @@ from seqjax.engine import pieces
 from seqjax.engine.gpu import cluster, products
 from seqjax.engine.gpu.tiling import Tiling
 from seqjax.engine.pieces import Operands, Plan
-from seqjax.engine.step import Inputs, flat
+from seqjax.engine.step import flat
 
 # An exact division branches, which would keep a thread from working on several gates at once.
 POINTWISE = pieces.POINTWISE | {"logistic": lambda x: jnp.square(jax.lax.rsqrt(1 + jnp.exp(-x)))}
-if os.environ.get("CHEAP"):
-    POINTWISE = POINTWISE | {"logistic": lambda x: 0.5 + 0.01 * x, "tanh": lambda x: 0.1 * x}
 
 
-def call(plan: Plan, tiling: Tiling, operands: Operands, steps: int) -> tuple[list[Array], list[Array]]:
+def call(plan: Plan, tiling: Tiling, steps: int, operands: Operands) -> tuple[list[Array], list[Array]]:
     """The final carry and the ys, from operands that fill at least one tile of rows."""
     reverse, real, inputs, matrices = operands
     tracks, rows, _ = inputs.carry[0].shape
@@ -31,13 +28,18 @@ def call(plan: Plan, tiling: Tiling, operands: Operands, steps: int) -> tuple[li
     weights = [
         products.packed(matrix, stage, tiling) for matrix, stage in zip(matrices, plan.stages, strict=True)
     ]
-    leaves, structure = jax.tree.flatten((reverse, real, inputs._replace(shared=shared), weights))
+    operands = Operands(reverse, real, inputs._replace(shared=shared), weights)
+    leaves = jax.tree.leaves(operands)
     shapes = [a.shape for a in inputs.carry] + [(tracks, steps, rows, len(y) * tiling.width) for y in plan.ys]
 
     def seqjax_recurrence(*refs: Any, scratch: Sequence[Any]) -> None:
-        results = refs[len(leaves) :]
-        carry, ys = results[: len(plan.carry)], results[len(plan.carry) :]
-        _run_tile(plan, tiling, steps, *structure.unflatten(refs[: len(leaves)]), carry, ys, scratch)
+        sources, results = (
+            jax.tree.unflatten(jax.tree.structure(operands), refs[: len(leaves)]),
+            refs[len(leaves) :],
+        )
+        _run_tile(
+            plan, tiling, steps, sources, results[: len(plan.carry)], results[len(plan.carry) :], scratch
+        )
 
     grid = {"track": tracks, "tile": -(-rows // tiling.rows)}
     together = {cluster.AXIS: tiling.blocks}
@@ -102,15 +104,13 @@ def _run_tile(
     plan: Plan,
     tiling: Tiling,
     steps: int,
-    reverse: Any,
-    real: Any,
-    inputs: Inputs,
-    weights: Sequence[Any],
+    operands: Operands,
     final_carry: Sequence[Any],
     ys: Sequence[Any],
     scratch: Sequence[Any],
 ) -> None:
     """Global memory is a step ahead for reads and a step behind for writes, so that no step waits for it."""
+    reverse, real, inputs, weights = operands
     tile = _Tile(tiling, inputs.carry[0].shape[1])
     multipliers = [
         products.Multiplier(stage, tiling, ref.at[tile.track, tile.block], memory)
@@ -134,8 +134,6 @@ def _run_tile(
 
         @functools.cache
         def transfer() -> Any:
-            if os.environ.get("NOIO"):
-                return xs, flags
             upcoming = load_step(count + 1)
             tile.store(ys, last_ys, time_of(count - 1))  # the first step's are zeros, soon overwritten
             return upcoming

@@ -19,8 +19,8 @@ from seqjax.engine.gpu.tiling import Tiling
 from seqjax.engine.pieces import Stage
 
 WARPGROUP_AXIS = "warpgroup"
-# A `[units, rows]` tile, element by element: a warp takes 8 units of 4 rows, which are whole sectors of global
-# memory and all different banks of shared memory.
+# A `[units, rows]` tile, element by element: a warp takes 8 units of 4 rows, which are whole sectors of
+# global memory and all different banks of shared memory.
 LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 8), (8, 4), (1,))), warp_dims=(-5, -4), lane_dims=(-3, -2), vector_dim=-1
 )
@@ -31,7 +31,7 @@ def full(shape: tuple[int, ...], value: float, dtype: Any = jnp.float32) -> Arra
 
 
 def load(ref: Any, layout: Any = LAYOUT) -> Array:
-    return plgpu.load(ref, layout=layout, optimized=False)
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]
 
 
 def packed(matrix: Array, stage: Stage, tiling: Tiling) -> Array:
@@ -97,7 +97,8 @@ class Multiplier:
         self.stage, self.tiling, self.scratch = stage, tiling, scratch
         self.gathers, height, depth = tiling.shape(stage)
         self.block, self.warpgroup = jax.lax.axis_index(cluster.AXIS), jax.lax.axis_index(WARPGROUP_AXIS)
-        self.outputs = pl.ds(self.warpgroup * (height // tiling.warpgroups), height // tiling.warpgroups)
+        self.height = height // tiling.warpgroups
+        self.outputs = pl.ds(self.warpgroup * self.height, self.height)
         in_memory = scratch["weights"]
         register_terms = tiling.terms - len(in_memory)
 
@@ -184,7 +185,7 @@ class Multiplier:
                 plgpu.wgmma(total, term, self.scratch["row"])
             return total[...]
 
-        total = pl.run_scoped(accumulate, plgpu.ACC((self.outputs.size, columns), jnp.float32))
+        total = pl.run_scoped(accumulate, plgpu.ACC((self.height, columns), jnp.float32))
         return _sum([total[:, start : start + rows] for start in range(0, columns, rows)])
 
     def _write_result(self, value: Array, for_copies: bool = False) -> None:
@@ -196,7 +197,7 @@ class Multiplier:
         return [load(buffer.at[self._place(slot, index, pieces)]) for index in range(pieces)]
 
     def _synchronize(self, for_copies: bool = False) -> None:
-        """Shows the block's writes to its threads or, `for_copies`, to the copy engine and tensor cores too."""
+        """Shows the block's writes to its threads and, `for_copies`, to the copy engine and tensor cores."""
         if for_copies:
             plgpu.commit_smem()  # which is also a barrier of one warpgroup
         if not for_copies or self.tiling.warpgroups > 1:

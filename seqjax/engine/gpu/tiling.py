@@ -8,16 +8,17 @@ significant bits each: two are more exact than the TF32 of XLA's default, and th
 """
 
 import dataclasses
-import os
 from typing import NamedTuple
 
 from seqjax.engine.pieces import Plan, Stage, round_up
 from seqjax.engine.step import Unsupported
 
 MAX_BLOCKS = 16  # of a cluster
-SHARED_BYTES = 220 * 1024  # of a block's 227 KiB; the rest is for barriers and alignment
+SHARED_BYTES = 224 * 1024  # of a block's 227 KiB
+PADDING_BYTES = 4 * 1024  # for a stage's barriers, and to align its buffers
 REGISTER_BYTES = 64 * 1024  # of weights in one warpgroup: half of the registers that it can name
-PROCESSORS = 112  # that large clusters can fill, of the H100's 132
+PROCESSORS = 112  # of the H100's 132 that the largest clusters fill
+LATENCY = 10  # of a step, in the time that one more row adds to it
 TILE = 64  # results of one tensor-core instruction, for each row
 
 
@@ -35,19 +36,11 @@ class Shape(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """Attributes:
-    rows: of a cluster.
-    blocks: that share those rows.
-    units: of a block.
-    warpgroups: of a block.
-    terms: of a weight.
-    """
-
-    rows: int
-    blocks: int
-    units: int
-    warpgroups: int
-    terms: int
+    rows: int  # of a cluster
+    blocks: int  # that share those rows
+    units: int  # of a block
+    warpgroups: int  # of a block
+    terms: int  # of a weight
 
     @property
     def width(self) -> int:
@@ -74,53 +67,39 @@ class Tiling:
 
     def register_terms(self, plan: Plan) -> int:
         """How many terms of the weights are held in registers. The rest are in shared memory."""
-        budget = REGISTER_BYTES * min(self.warpgroups, 2)
-        return min(self.terms, budget // max(self.term_bytes(plan), 1), int(os.environ.get("RT", 9)))
+        budget = REGISTER_BYTES * self.warpgroups
+        return min(self.terms, budget // max(self.term_bytes(plan), 1))
 
     def shared_bytes(self, plan: Plan) -> int:
         buffers = sum(
-            2 * depth * self.columns + 4 * height * self.rows * (1 if gathers else 2)
+            2 * depth * self.columns + 4 * height * self.rows * (1 if gathers else 2) + PADDING_BYTES
             for gathers, height, depth in map(self.shape, plan.stages)
         )
         return buffers + (self.terms - self.register_terms(plan)) * self.term_bytes(plan)
 
+    def fits(self, plan: Plan) -> bool:
+        """Without a product, blocks share nothing and need no cluster."""
+        if not plan.stages:
+            return True
+        return self.blocks <= MAX_BLOCKS and self.columns >= 16 and self.shared_bytes(plan) <= SHARED_BYTES
+
 
 def candidates(plan: Plan) -> list[Tiling]:
-    """The tilings that fit on the chip. Raises `Unsupported` if none does."""
-    every = (
-        Tiling(rows, -(-plan.width // units), units, warpgroups, plan.accuracy.value)
-        for units, warpgroups in [(16, 1), (32, 1), (32, 2), (64, 2), (64, 4)]
-        for rows in (8, 16, 32)
-    )
-    found = [
-        tiling
-        for tiling in every
-        if not plan.stages
-        or (
-            tiling.blocks <= MAX_BLOCKS
-            and 16 <= tiling.columns <= 64
-            and tiling.shared_bytes(plan) <= SHARED_BYTES
-        )
-    ]
-    if not found:
-        raise Unsupported(
-            f"the recurrent weights of {plan.width} units do not fit in a cluster of thread blocks"
-        )
-    return found
+    """The tilings that fit and have the most blocks, which is fastest. Raises `Unsupported` if none fits."""
+    for units, warpgroups in [(16, 1), (32, 2)]:
+        blocks = -(-plan.width // units)
+        every = [Tiling(rows, blocks, units, warpgroups, plan.accuracy.value) for rows in (8, 16)]
+        if found := [tiling for tiling in every if tiling.fits(plan)]:
+            return found
+    raise Unsupported(f"the recurrent weights of {plan.width} units do not fit in a cluster of thread blocks")
 
 
 def choose(plan: Plan, rows: int, tracks: int) -> Tiling:
-    """The tiling that should take the least time."""
-    if forced := os.environ.get("TILING"):
-        r, u, w = map(int, forced.split(","))
-        return next(t for t in candidates(plan) if (t.rows, t.units, t.warpgroups) == (r, u, w))
-    return min(candidates(plan), key=lambda tiling: _cycles(plan, tiling, rows, tracks))
+    """Fewer rows make a step shorter, until there are more clusters than the chip can run at once."""
 
+    def time(tiling: Tiling) -> int:
+        at_once = max(PROCESSORS * (2 // tiling.warpgroups) // tiling.blocks, 1)
+        clusters = tracks * -(-rows // tiling.rows)
+        return -(-clusters // at_once) * (LATENCY + tiling.rows)
 
-def _cycles(plan: Plan, tiling: Tiling, rows: int, tracks: int) -> float:
-    clusters = tracks * -(-rows // tiling.rows)
-    waves = -(-clusters // max(PROCESSORS // tiling.blocks, 1))
-    products = tiling.terms * tiling.term_bytes(plan) / 2048 * max(16, tiling.columns / 2)
-    pointwise = tiling.units * tiling.rows * (1.2 if tiling.warpgroups > 1 else 1.5)
-    exchanges = 600 * len(plan.stages) * (tiling.blocks > 1)
-    return waves * (300 + products + pointwise + exchanges)
+    return min(candidates(plan), key=time)

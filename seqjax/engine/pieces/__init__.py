@@ -5,7 +5,7 @@ arrays.py     operands and results, cut to match
 evaluate.py   one step, on whatever part of every piece a kernel holds
 """
 
-from seqjax.engine.pieces.arrays import Operands, operands, results, round_up
+from seqjax.engine.pieces.arrays import Operands, call, round_up
 from seqjax.engine.pieces.evaluate import POINTWISE, evaluate
 from seqjax.engine.pieces.plan import Accuracy, Plan, Stage, plan, plan_recurrence
 
@@ -15,10 +15,9 @@ __all__ = [
     "Operands",
     "Plan",
     "Stage",
+    "call",
     "evaluate",
-    "operands",
     "plan",
     "plan_recurrence",
-    "results",
     "round_up",
 ]

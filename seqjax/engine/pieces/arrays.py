@@ -1,6 +1,6 @@
 """A recurrence's operands and results in the form that a kernel reads and writes: float32, piece by piece."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +15,13 @@ from seqjax.engine.step import Inputs, Outputs
 
 
 class Operands(NamedTuple):
-    """Attributes:
-    reverse: int32 `[G]`, 1 for the tracks that run backward.
-    real: `[G or 1, T, B]`, positive at real steps; or None if all steps are.
-    inputs: `[..., pieces read * units]` for each operand that is read other than as a matrix.
-    matrices: `[G, pieces of the row * units, pieces read * units]` for each stage.
+    """A kernel's arguments.
+
+    Attributes:
+        reverse: int32 `[G]`, 1 for the tracks that run backward.
+        real: `[G or 1, T, B]`, positive at real steps; or None if all steps are.
+        inputs: `[..., pieces read * units]` for each operand that is read other than as a matrix.
+        matrices: `[G, pieces of the row * units, pieces read * units]` for each stage.
     """
 
     reverse: Array
@@ -32,8 +34,15 @@ def round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 
 
-def operands(loop: Loop, real: Array, inputs: Inputs, units: int, rows: int) -> Operands:
-    """The arguments of a `Recur`, with every piece padded to `units` and the batch to `rows`."""
+def call(
+    kernel: Callable[[Operands], Any], loop: Loop, real: Array, inputs: Inputs, units: int, rows: int
+) -> Outputs:
+    """A `Recur` through `kernel`, which returns the carry and the ys with pieces of `units`, for `rows`."""
+    results = internals.without_varying_axes(kernel, _operands(loop, real, inputs, units, rows))
+    return _results(loop, real, *results)
+
+
+def _operands(loop: Loop, real: Array, inputs: Inputs, units: int, rows: int) -> Operands:
     planned = plan(loop.step)
 
     def in_pieces(a: Array, var: Any, reads: Vector) -> Array:
@@ -50,8 +59,7 @@ def operands(loop: Loop, real: Array, inputs: Inputs, units: int, rows: int) -> 
     )
 
 
-def results(loop: Loop, real: Array, carry: Sequence[Array], ys: Sequence[Array]) -> Outputs:
-    """The results of a `Recur`, from those of a kernel."""
+def _results(loop: Loop, real: Array, carry: Sequence[Array], ys: Sequence[Array]) -> Outputs:
     planned, varying = plan(loop.step), internals.varying_axes([jax.typeof(real)])
 
     def whole(a: Array, vector: Vector, atom: Any) -> Array:

@@ -49,9 +49,8 @@ def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
 
     plan, (_, steps, rows) = pieces.plan(loop.step), real.shape
     block_rows, block_steps = _block(plan, rows, steps)
-    operands = pieces.operands(loop, real, inputs, round_up(plan.width, LANES), round_up(rows, block_rows))
-    operands = operands._replace(matrices=[a.astype(_weight_type(plan)) for a in operands.matrices])
-    return pieces.results(loop, real, *kernel.call(plan, operands, steps, block_rows, block_steps))
+    launch = functools.partial(kernel.call, plan, steps, block_rows, block_steps, _weight_type(plan))
+    return pieces.call(launch, loop, real, inputs, round_up(plan.width, LANES), round_up(rows, block_rows))
 
 
 run = functools.partial(xla.run, recur=_recur)

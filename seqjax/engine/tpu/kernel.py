@@ -16,7 +16,7 @@ from seqjax.engine.step import Inputs, flat
 
 
 def call(
-    plan: Plan, operands: Operands, steps: int, block_rows: int, block_steps: int
+    plan: Plan, steps: int, block_rows: int, block_steps: int, weight_type: Any, operands: Operands
 ) -> tuple[list[Array], list[Array]]:
     """The final carry and the ys, from operands that fill whole blocks of rows."""
     reverse, real, inputs, matrices = operands
@@ -58,7 +58,7 @@ def call(
             out_specs=([*map(by_row, carry)], [*map(by_step, ys)]),
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
-    )(reverse, flags, inputs, list(matrices))
+    )(reverse, flags, inputs, [a.astype(weight_type) for a in matrices])
 
 
 def _run_chunk(

@@ -81,10 +81,8 @@ def _at_all_steps(
 
     on_step = jax.vmap(on_row, (None, 0, 0), axis_size=rows)
     on_track = jax.vmap(on_step, (None, None, 0), axis_size=steps)
-    # What all tracks read stays one copy, so that their products with it are one product.
-    xs = [a if len(a) == tracks else a[0] for a in by_step.values()]
-    axes = [0 if len(a) == tracks else None for a in by_step.values()]
-    results = jax.vmap(on_track, (0, 0, axes), axis_size=tracks)([*shared.values()], [*context.values()], xs)
+    xs = [jnp.broadcast_to(a, (tracks, *a.shape[1:])) for a in by_step.values()]
+    results = jax.vmap(on_track, axis_size=tracks)([*shared.values()], [*context.values()], xs)
     return [internals.vary(a, internals.varying_axes([jax.typeof(real)])) for a in results]
 
 

@@ -1,0 +1,126 @@
+"""Checks a kernel against `lax.scan` in Pallas's interpreter: `python interpreters.py cuda|tpu`.
+
+The GPU interpreter gives each warpgroup a thread that blocks, so it needs `PJRT_NPROC=32`.
+"""
+
+import collections
+import dataclasses
+import sys
+import threading
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from support import assert_close, make_cell, noise
+
+import seqjax
+from seqjax.engine import back_ends, internals, jaxprs
+from seqjax.engine.step import flat, regroup
+
+# cell, rows, steps, units, precision, tolerance
+CASES = {
+    "cuda": [
+        ("peephole-lstm", 9, 4, 12, None, 2e-5),  # one block; the second tile of rows overlaps the first
+        ("gru", 3, 4, 40, "highest", 2e-6),  # a cluster of three, and padded rows and units
+        ("reset-before-gru", 5, 3, 32, "BF16_BF16_F32", 1e-2),  # two products a step
+    ],
+    "tpu": [
+        ("peephole-lstm", 9, 37, 12, "highest", 5e-6),  # the second chunk of time is short
+        ("reset-before-gru", 131, 3, 130, None, 1e-2),  # two blocks of rows, and two of lanes
+    ],
+}
+
+
+def through(back_end, fun, *args):
+    """Runs `fun` with `back_end` traced in place of each loop: no interpreter can start in a lowering."""
+
+    def bind(eqn, values):
+        if eqn.primitive.name != "seqjax_loop":
+            return internals.bind(eqn, values)
+        loop = eqn.params["loop"]
+        return flat(back_end.run(loop, values[0], regroup(values[1:], loop.step.inputs)))
+
+    closed = jax.make_jaxpr(fun)(*args)
+    with mock.patch.object(jaxprs, "bind", bind):
+        run = jax.jit(lambda *leaves: jaxprs.call(closed.jaxpr, [*closed.consts, *leaves], ["jit"]))
+        return run(*jax.tree.leaves(args))
+
+
+def gpu_interpreter():
+    """It has no copies between blocks, nor weights in registers. Host code stands in for the copies."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from seqjax.engine.gpu import cluster, tiling
+
+    class HostMailbox(cluster.Mailbox):
+        def open(self):
+            self.posted = collections.defaultdict(dict)
+            self.meetings = collections.defaultdict(lambda: threading.Barrier(self.blocks, timeout=60))
+
+        def gather(self, buffer, _):
+            self.pending = buffer, buffer, lambda me: [(b, b) for b in range(self.blocks)]
+
+        def scatter(self, outbox, inbox, _):
+            self.pending = (
+                outbox,
+                inbox,
+                lambda me: [((me - d) % self.blocks, me) for d in range(1, self.blocks)],
+            )
+
+        def wait(self, count):
+            (source, target, senders_and_slots), n = self.pending, self.slot_rows
+
+            def exchange(me, key, values):
+                key = tuple(key.tolist())
+                self.posted[key][int(me)] = np.array(values)
+                self.meetings[key].wait()
+                return np.vstack(
+                    [self.posted[key][b][s * n : (s + 1) * n] for b, s in senders_and_slots(int(me))]
+                )
+
+            key = jnp.stack([*map(jax.lax.axis_index, ("track", "tile", "warpgroup")), count])
+            received = jax.ShapeDtypeStruct((n * len(senders_and_slots(0)), target.shape[1]), target.dtype)
+            me = jax.lax.axis_index(cluster.AXIS)
+            target[: len(received)] = jax.pure_callback(exchange, received, me, key, source[...])
+
+    cluster.Mailbox, tiling.REGISTER_BYTES = HostMailbox, 0
+    return plgpu.force_gpu_interpret_mode
+
+
+def tpu_interpreter():
+    from jax.experimental.pallas import tpu as pltpu
+
+    return pltpu.force_tpu_interpret_mode
+
+
+def check(back_end, interpreter, name, rows, steps, units, precision, tolerance):
+    """Both directions and all gradients, with lengths, a mask, segments, and NaN in the padding."""
+    options = {
+        "lengths": (steps - np.arange(rows)) % (steps + 1),
+        "mask": noise(rows, steps, seed=1) < 1.2,
+        "segment_ids": np.cumsum(noise(rows, steps, seed=2) > 0.8, 1),
+    }
+    real = options["mask"] & (np.arange(steps) < options["lengths"][:, None])
+    cells = [make_cell(name, 3, units, seed) for seed in (0, 1)]
+    xs = np.where(real[..., None], noise(rows, steps, 3), np.nan)
+
+    def gradient(implementation, precision):
+        def loss(cells, xs):
+            cells = [dataclasses.replace(cell, precision=precision) for cell in cells]
+            outputs = seqjax.bidirectional(*cells, None, xs, implementation=implementation, **options)
+            return sum(jnp.sin(a).sum() for a in jax.tree.leaves(outputs)), outputs
+
+        return jax.grad(loss, (0, 1), has_aux=True)
+
+    with interpreter():
+        got = through(back_end, gradient("xla", precision), cells, xs)
+    assert_close(got, jax.jit(gradient("scan", None))(cells, xs), tolerance)
+
+
+if __name__ == "__main__":
+    platform = sys.argv[1]
+    interpreter = {"cuda": gpu_interpreter, "tpu": tpu_interpreter}[platform]()
+    for case in CASES[platform]:
+        print(*case, flush=True)
+        check(back_ends.KERNELS[platform], interpreter, *case)
