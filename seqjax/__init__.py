@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from seqjax import data, heads, nn, train
-    from seqjax.cells import GRUCell, LSTMCell, LSTMState, RNNCell
+    from seqjax.cells import Checkpointed, GRUCell, LSTMCell, LSTMState, RNNCell
     from seqjax.sequence import bidirectional, explain, pool, scan, stack, stack_step
     from seqjax.train import fit
 
 __version__ = "0.1.0"
 __all__ = [
+    "Checkpointed",
     "GRUCell",
     "LSTMCell",
     "LSTMState",

@@ -89,7 +89,7 @@ def gru(**options):
         (lambda: gru(num_layers=0), "num_layers must be a positive integer"),
         (lambda: gru(dropout=1.0), "below 1"),
         (lambda: gru(implementation="fast"), "implementation must be one of"),
-        (lambda: gru(num_layers=2)(XS, initial_carry=(ZEROS,)), "each of its 2 layers, got 1"),
+        (lambda: gru(num_layers=2)(XS, initial_carry=(ZEROS,)), "each of the 2 layers, got 1"),
     ],
 )
 def test_other_calls(call, message):

@@ -50,6 +50,7 @@ class LayerNormLSTM:
 
 
 BUILDERS = {name: functools.partial(make_cell, name, 3, 5) for name in CELLS}
+BUILDERS["checkpointed"] = lambda: seqjax.Checkpointed(make_cell("lstm", 3, 5))
 BUILDERS["own"] = lambda: LayerNormLSTM((noise(8, 20), noise(20)))
 for flax_cell in (nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell, nnx.SimpleCell):
     BUILDERS[f"nnx.{flax_cell.__name__}"] = lambda build=flax_cell: build(3, 5, rngs=nnx.Rngs(0))
@@ -73,6 +74,42 @@ def test_a_gradient_is_two_kernels_and_no_loop(name):
     assert_close(gradient(**options)(*args), gradient("scan", **options)(*args), 1e-4)
 
 
+@pytest.mark.parametrize(("name", "saved", "carry"), [("lstm", 6, 2), ("gru", 5, 1)])
+def test_how_much_a_gradient_saves(name, saved, carry):
+    def floats_a_unit_and_step(cell):
+        _, pull_back = jax.vjp(lambda cell: seqjax.scan(cell, None, xs)[1], cell)
+        return (
+            sum(a.size for a in jax.tree.leaves(pull_back) if a.shape[:2] == (3, 7) and a.shape[-1] == 5)
+            / 105
+        )
+
+    cell, xs = make_cell(name, 2, 5), noise(3, 7, 2)
+    assert [*map(floats_a_unit_and_step, [cell, seqjax.Checkpointed(cell)])] == [saved, carry]
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize(("rows", "steps"), [(1, 3), (3, 40), (9, 12)])
+def test_wide_layers_with_few_rows_or_steps(rows, steps, threads, monkeypatch):
+    """Threads then share the columns of each product, and short calls read the weights unpacked."""
+    monkeypatch.setenv("PJRT_NPROC", str(threads))
+    jax.clear_caches()
+    args = make_cell("lstm", 50, 290), noise(rows, steps, 50)
+
+    def loss(implementation, cell, xs):
+        return jnp.sin(seqjax.scan(cell, None, xs, implementation=implementation)[1]).sum()
+
+    run = jax.jit(jax.value_and_grad(loss, (1, 2)), static_argnums=0)
+    assert_close(run("fused", *args), run("scan", *args))
+
+
+def test_the_default_leaves_a_step_or_two_with_large_weights_to_lax_scan():
+    cell = make_cell("gru", 600, 600)
+    assert [seqjax.explain(cell, None, noise(steps, 600)).split(":")[0] for steps in (1, 9)] == [
+        "scan",
+        "fused",
+    ]
+
+
 def test_new_batch_sizes_and_lengths_reuse_the_kernels():
     cell = make_cell("lstm", 3, 5)
     first, second = (kernels_and_loops(gradient(), cell, noise(*shape, 3)) for shape in [(1, 2), (37, 300)])
@@ -85,6 +122,7 @@ def test_new_batch_sizes_and_lengths_reuse_the_kernels():
 )
 def test_awkward_shapes_on_each_instruction_set(isa, rows, steps, inputs, hidden, monkeypatch):
     monkeypatch.setenv("SEQJAX_ISA", isa)
+    jax.clear_caches()
     args, mask = (make_cell("gru", inputs, hidden), noise(rows, steps, inputs)), noise(rows, steps) < 1
     assert_close(gradient("fused", mask=mask)(*args), gradient("scan", mask=mask)(*args), 5e-5)
 
@@ -101,7 +139,7 @@ def test_code_generation_for_every_target(target, multiply_add, foreign):
     loops = [eqn.params["loop"] for eqn in inner if eqn.primitive.name == "seqjax_loop"]
     assert len(loops) == 2
     for loop in loops:
-        text, (_, *routines) = kernel.emit(*call.planned(loop.step), loop.residuals, target)
+        text, (_, _, *routines) = kernel.emit(*call.planned(loop.step), loop.residuals, target)
         for module in [text, *routines]:
             assembly = compiler.assembly(module, target)
             assert multiply_add in assembly and foreign not in assembly
@@ -158,6 +196,7 @@ def test_random_steps_in_another_process(first, stop, threads):
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_any_number_of_parts_and_callers_gives_one_result(threads, monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", str(threads))
+    jax.clear_caches()
     args, lengths = (make_cell("lstm", 32, 48), noise(21, 30, 32)), np.arange(21) + 9
     fused = gradient("fused", lengths=lengths).lower(*args).compile()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

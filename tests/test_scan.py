@@ -93,7 +93,7 @@ def test_other_carries_keep_their_type(implementation):
 
 @pytest.mark.parametrize("implementation", ["scan", "xla", None])
 def test_steps_that_no_kernel_serves(implementation):
-    """An embedding inside the step, a matrix for a state, control flow, and ids out of range in the padding."""
+    """An embedding in the step, a matrix for a state, control flow, and ids out of range in the padding."""
     table, ids = jnp.asarray(noise(5, 3)), np.array([[1, 4, 99], [2, 99, 99]])
 
     def step(table, s, i):

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def reordered(cell, order):
-    """The input weights, recurrent weights, input bias and recurrent bias, with our gates taken in `order`."""
+    """The input and recurrent weights, then the two biases, with our gates taken in `order`."""
     recurrent_bias = np.zeros_like(cell.bias)
     if getattr(cell, "candidate_bias", None) is not None:
         recurrent_bias[-cell.hidden_size :] = cell.candidate_bias

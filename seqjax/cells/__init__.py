@@ -3,5 +3,6 @@
 from seqjax.cells.gru import GRUCell
 from seqjax.cells.lstm import LSTMCell, LSTMState
 from seqjax.cells.rnn import RNNCell
+from seqjax.cells.wrappers import Checkpointed
 
-__all__ = ["GRUCell", "LSTMCell", "LSTMState", "RNNCell"]
+__all__ = ["Checkpointed", "GRUCell", "LSTMCell", "LSTMState", "RNNCell"]

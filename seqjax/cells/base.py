@@ -78,7 +78,7 @@ def init_dense(
     """Gate by gate: Glorot-uniform input weights, orthogonal recurrent weights and a zero bias."""
     if not all(isinstance(n, numbers.Integral) and n > 0 for n in (input_size, hidden_size)):
         raise ValueError(
-            f"A cell's input and hidden sizes must be positive integers, got {input_size!r} and {hidden_size!r}."
+            f"Input and hidden sizes must be positive integers, got {input_size!r} and {hidden_size!r}."
         )
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"A cell's parameters must have a floating type such as float32, got {dtype!r}.")

@@ -6,8 +6,8 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.nn import sigmoid
 from jax.lax import PrecisionLike
+from jax.nn import sigmoid
 from jax.typing import DTypeLike
 
 from seqjax.cells.base import DenseCell, init_dense, like

@@ -2,6 +2,6 @@
 
 from seqjax.engine.back_ends import Choice
 from seqjax.engine.closure import Closure, close
-from seqjax.engine.entry import choose, scan
+from seqjax.engine.entry import can_share_a_loop, choose, has_ordinary_arrays, scan
 
-__all__ = ["Choice", "Closure", "choose", "close", "scan"]
+__all__ = ["Choice", "Closure", "can_share_a_loop", "choose", "close", "has_ordinary_arrays", "scan"]

@@ -39,7 +39,7 @@ class Closure:
         return self.code.out_tree.unflatten(jaxprs.call(self.code.jaxpr, self.consts + jax.tree.leaves(args)))
 
     def with_shared(self, change: Callable[[Any], Any]) -> Callable[..., Any]:
-        """The function with `change` applied, once and now, to the values that do not depend on its arguments."""
+        """The function with `change` applied, once and now, to the values that no argument affects."""
         code, types = self.code, [var.aval for var in self.code.jaxpr.invars]
         flat = jaxprs.trace_flat(lambda *args: jaxprs.call(code.jaxpr, [*self.consts, *args]), types, ["jit"])
         jaxpr = flat.jaxpr
@@ -116,7 +116,7 @@ def _of_rule(eqn: Equation, depth: int) -> Hashable:
 
 def _of_value(value: Any, depth: int) -> Hashable:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        jaxpr = getattr(value, "jaxpr", value)
+        jaxpr: Any = getattr(value, "jaxpr", value)
         known = _fingerprints.setdefault(jaxpr, {})
         if depth not in known:
             known[depth] = _of_jaxpr(jaxpr, depth)

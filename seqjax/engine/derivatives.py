@@ -65,7 +65,7 @@ def linearize(step: Step, perturbed: tuple[bool, ...]) -> Linearized:
 
     primal = Step([e for e in both.eqns if linear.isdisjoint(e.outvars)], inputs, outputs, both.constants)
     _, read = jaxprs.needed(both.eqns, flat(output_tangents), primal.makers)
-    residuals = choose_residuals(primal, [var for var in read if var not in linear])
+    residuals = choose_residuals(primal, [var for var in read if var not in linear], step.recompute)
     tangent = both.restricted(
         _joined(inputs._replace(carry=[], xs=[*inputs.xs, *residuals]), input_tangents), output_tangents
     )

@@ -1,5 +1,6 @@
 """The way into the engine: which steps it serves, and how closures become operands of its primitive."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +26,8 @@ from seqjax.engine.step import (
     trace,
 )
 
+MOST_WEIGHTS_TO_COPY = 1_000_000  # on a CPU, one direction with more than this keeps the cores busy alone
+
 
 @functools.lru_cache(1024)
 def _stage(code: Code, carry: int, context: int) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
@@ -40,30 +43,39 @@ def _stage(code: Code, carry: int, context: int) -> tuple[Step, Callable[[Sequen
         out = jaxprs.call(jaxpr, [*values.shared, *values.carry, *values.xs, *values.context], inline=["jit"])
         return Outputs(out[:carry], out[carry:], [])
 
-    return hoist(trace(fun, types))
+    step = trace(fun, types)
+    recompute = any(eqn.primitive.name == internals.CHECKPOINT for eqn in step.eqns)
+    step, prepare = hoist(trace(step, types, inline=["jit", internals.CHECKPOINT]) if recompute else step)
+    return dataclasses.replace(step, recompute=recompute), prepare
 
 
 def _staged(step: Closure, carry: Any, context: Any) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
     return _stage(step.code, len(jax.tree.leaves(carry)), len(jax.tree.leaves(context)))
 
 
+def has_ordinary_arrays(tree: Any) -> bool:
+    """Whether no array is empty, of symbolic shape or sharded explicitly. Those are left to `lax.scan`."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return all(not any(t.sharding.spec) and all(isinstance(n, int) and n for n in t.shape) for t in types)
+
+
 def _check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
     """Raises `Unsupported` unless the engine can run this step on these operands. `carry` may be types."""
-    types = [jax.typeof(a) for a in jax.tree.leaves((step, xs, context))] + jax.tree.leaves(step.out_avals)
-    if not all(isinstance(size, int) and size for aval in types for size in aval.shape):
-        raise Unsupported("an operand is empty or has a symbolic shape")
-    if any(any(aval.sharding.spec) for aval in types):
-        raise Unsupported("an operand is sharded explicitly")
+    if not has_ordinary_arrays((step, xs, context)):
+        raise Unsupported("an operand is empty, has a symbolic shape or is sharded explicitly")
     if step.code.jaxpr.effects:
         raise Unsupported("the step has side effects or collectives")
     staged, _ = _staged(step, carry, context)
+    if not all(aval.size and not any(aval.sharding.spec) for aval in avals(flat(staged.outputs))):
+        raise Unsupported("the carry or an output is empty or sharded explicitly")
     if len({internals.varying_axes([aval]) for aval in avals(flat(staged.inputs))}) > 1:
         raise Unsupported("a value that the step closes over varies over other mesh axes than its inputs")
     for eqn in staged.eqns:
         if eqn.primitive.name != "custom_jvp_call" and any(internals.jaxprs_in_params(eqn.params)):
             raise Unsupported(f"the step contains `{eqn.primitive.name}`")
         # The gradient of such an operand would be held in full for every row and step.
-        largest = max(atom.aval.size for atom in [*eqn.invars, *eqn.outvars] if not staged.is_shared(atom))
+        by_row = [atom for atom in [*eqn.invars, *eqn.outvars] if not staged.is_shared(atom)]
+        largest = max(aval.size for aval in avals(by_row))
         if any(aval.size > largest for aval in avals(eqn.invars)) and not as_matrix_product(staged, eqn):
             raise Unsupported(f"{describe(eqn)} reads a large shared array, and is no vector-matrix product")
 
@@ -79,6 +91,13 @@ def choose(
     except Unsupported as why:
         return Choice("scan", str(why))
     return back_ends.choose(_staged(step, carry, context)[0], *shape, name)
+
+
+def can_share_a_loop(steps: Sequence[Closure]) -> bool:
+    """Whether closures should run as tracks of one loop, which takes one code and a copy of their weights."""
+    weights = sum(jax.typeof(a).size for a in steps[0].consts)
+    copy_pays = weights <= MOST_WEIGHTS_TO_COPY or back_ends.default_platform() != "cpu"
+    return copy_pays and len({closure.code for closure in steps}) == 1
 
 
 def scan(

@@ -14,6 +14,7 @@ __all__ = ["ClosedJaxpr", "Equation", "Jaxpr", "Literal", "Primitive", "Var", "j
 
 Atom = Any  # a Var or a Literal
 Aval = Any  # the type of an array: its shape, dtype, sharding and varying mesh axes
+CHECKPOINT = "remat2"  # the name of `jax.checkpoint`'s primitive
 Zero = ad.Zero
 instantiate_zeros = ad.instantiate_zeros
 is_undefined_primal = ad.is_undefined_primal
@@ -28,7 +29,7 @@ def bind(eqn: Equation, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def called_jaxpr(eqn: Equation) -> Any:
-    """The closed jaxpr behind a `jit` or a function with a custom derivative."""
+    """The jaxpr, open or closed, behind a `jit`, a checkpoint or a function with a custom derivative."""
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 

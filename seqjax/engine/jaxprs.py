@@ -25,8 +25,10 @@ def evaluate(
     for eqn in eqns:
         args = [read(atom) for atom in eqn.invars]
         if eqn.primitive.name in inline:
-            closed = called_jaxpr(eqn)
-            results: Sequence[Any] = call(closed.jaxpr, [*closed.consts, *args], inline)
+            inner = called_jaxpr(eqn)
+            results: Sequence[Any] = call(
+                getattr(inner, "jaxpr", inner), [*getattr(inner, "consts", ()), *args], inline
+            )
         else:
             results = bind(eqn, args)
         values.update(zip(eqn.outvars, results, strict=True))

@@ -98,7 +98,8 @@ def _transpose(cotangents: Sequence[Any], mask: Array, *operands: Any, loop: Loo
 
 
 def _sum_tracks(y: Array) -> Array:
-    return y.sum(2, keepdims=True)
+    """On a CPU, XLA adds two slices several times as fast as it reduces an inner axis."""
+    return y[:, :, :1] + y[:, :, 1:] if y.shape[2] == 2 else y.sum(2, keepdims=True)
 
 
 def _batch(args: Sequence[Array], axes: Sequence[int | None], *, loop: Loop) -> tuple[list[Array], list[int]]:

@@ -19,7 +19,7 @@ NOT_RECOMPUTED = ("dot_general", "conv", "reduce", "cum", "sort", "random")
 SOURCE, SINK = "source", "sink"
 
 
-def choose_residuals(step: Step, wanted: Sequence[Var]) -> list[Var]:
+def choose_residuals(step: Step, wanted: Sequence[Var], redo_products: bool) -> list[Var]:
     """The values of `step` to save, from which `wanted` follows cheaply given the step's other operands."""
     eqns, _ = jaxprs.needed(step.eqns, wanted)
     candidates = [
@@ -36,7 +36,7 @@ def choose_residuals(step: Step, wanted: Sequence[Var]) -> list[Var]:
     for var in candidates:
         connect((var, "made"), (var, "read"), 0 if var in returned else _cost(var))
         maker = step.makers.get(var)
-        if maker is None or _is_costly(maker):
+        if maker is None or (_is_costly(maker) and not redo_products):
             connect(SOURCE, (var, "made"))
         else:
             for operand in jaxprs.variables(maker.invars):

@@ -56,6 +56,7 @@ class Step:
     inputs: Inputs
     outputs: Outputs
     constants: dict[Var, Any]  # arrays that the equations name directly
+    recompute: bool = False  # whether derivatives should redo its products rather than save their results
 
     def __call__(self, values: Inputs, inline: Collection[str] = ()) -> Outputs:
         known = self.constants | dict(zip(flat(self.inputs), flat(values), strict=True))
@@ -81,7 +82,7 @@ class Step:
         eqns, read = jaxprs.needed(self.eqns, flat(outputs), set(flat(inputs)))
         keep = {*read, *inputs.carry}
         inputs = Inputs(*([var for var in group if var in keep] for group in inputs))
-        return Step(eqns, inputs, outputs, self.constants)
+        return dataclasses.replace(self, eqns=eqns, inputs=inputs, outputs=outputs)
 
 
 def trace(fun: Callable[[Inputs], Outputs], types: Inputs, inline: Collection[str] = ("jit",)) -> Step:

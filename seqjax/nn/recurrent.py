@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from seqjax.cells import GRUCell, LSTMCell, RNNCell
+from seqjax.cells import Checkpointed, GRUCell, LSTMCell, RNNCell
 from seqjax.sequence import dispatch, stack, stack_step
 from seqjax.sequence.scans import Integers, Merge, check_merge
 from seqjax.sequence.stacks import check_streamable
@@ -28,9 +28,17 @@ class CellParameters(nnx.Module):
                 leaf = kind(jnp.asarray(leaf))
             setattr(self, name, leaf)
 
-    def read(self) -> Any:
-        leaves = (getattr(self, name) for name in self.names)
-        return self.structure.unflatten([a.get_value() if isinstance(a, nnx.Variable) else a for a in leaves])
+    def leaves(self) -> list[Any]:
+        held = vars(self)
+        return [_value(held[name]) for name in self.names]
+
+
+def _value(held: Any) -> Any:
+    """`get_value` copies a pytree, which would be a third of the time of a streaming step."""
+    if not isinstance(held, nnx.Variable):
+        return held
+    raw = held.get_raw_value()
+    return raw if isinstance(raw, Array) else held.get_value()
 
 
 def _held(cell: Any) -> Any:
@@ -41,7 +49,7 @@ def _held(cell: Any) -> Any:
 
 
 def _read(held: Any) -> Any:
-    return held.read() if isinstance(held, CellParameters) else held
+    return jax.tree.unflatten(held.structure, held.leaves()) if isinstance(held, CellParameters) else held
 
 
 class Recurrent(nnx.Module):
@@ -88,6 +96,8 @@ class Recurrent(nnx.Module):
         dispatch.requested(implementation)
         self.forward = nnx.List(map(_held, forward))
         self.backward = nnx.List(map(_held, backward))
+        is_plain_data = all(map(dispatch.is_plain_data, forward)) and not backward
+        self.structure = jax.tree.structure(forward) if is_plain_data else None
         self.dropout = nnx.Dropout(dropout, rngs=rngs) if drops else None
         self.merge, self.time_major, self.implementation = merge, time_major, implementation
 
@@ -133,14 +143,22 @@ class Recurrent(nnx.Module):
 
     def step(self, carry: Sequence[Any] | None, x: Any) -> tuple[tuple[Any, ...], Any]:
         """Continues from `carry`, None at first, over one step `[*batch, features]`, without dropout."""
-        return _step(self.cells, carry, x)
+        if self.structure is None:
+            return stack_step(self.cells, carry, x, self.implementation)
+        leaves = [leaf for held in self.forward for leaf in held.leaves()]
+        return _compiled_step(leaves, carry, x, self.structure, dispatch.requested(self.implementation))
 
 
-_step = jax.jit(stack_step)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _compiled_step(
+    leaves: list[Array], carry: Any, x: Any, structure: Any, implementation: str | None
+) -> Any:
+    """A step takes microseconds, so an eager call passes bare arrays straight to the compiled program."""
+    return stack_step(jax.tree.unflatten(structure, leaves), carry, x, implementation)
 
 
 class _Stacked(Recurrent):
-    """Builds its layers from a built-in cell."""
+    """Builds its layers from a built-in cell. `checkpoint` wraps each in `seqjax.Checkpointed`."""
 
     cell_type: Any
 
@@ -156,6 +174,7 @@ class _Stacked(Recurrent):
         time_major: bool = False,
         implementation: str | None = None,
         param_dtype: Any = jnp.float32,
+        checkpoint: bool = False,
         rngs: nnx.Rngs,
         **cell_options: Any,
     ) -> None:
@@ -168,7 +187,8 @@ class _Stacked(Recurrent):
 
         def cells() -> list[Any]:
             widths = [in_features] + [self.out_features] * (num_layers - 1)
-            return [init(rngs.params(), width, hidden_features) for width in widths]
+            layers = [init(rngs.params(), width, hidden_features) for width in widths]
+            return [*map(Checkpointed, layers)] if checkpoint else layers
 
         super().__init__(
             cells(),

@@ -101,8 +101,8 @@ def find_layout(
     shapes = [leaf.shape for leaf in leaves]
     if not isinstance(batch_ndim, numbers.Integral) or not 0 <= batch_ndim < min(map(len, shapes)):
         raise ValueError(
-            f"xs must have {batch_ndim!r} batch axes and a time axis, but has shapes {shapes}. The number of "
-            "batch axes is `batch_ndim`, or follows from lengths [*batch], or mask or segment_ids [*batch, time]."
+            f"xs must have {batch_ndim!r} batch axes and a time axis, but has shapes {shapes}. The batch "
+            "axes are `batch_ndim` many, or those of lengths [*batch], mask or segment_ids [*batch, time]."
         )
     leading = shapes[0][: batch_ndim + 1]
     if any(shape[: batch_ndim + 1] != leading for shape in shapes):
@@ -117,11 +117,9 @@ def find_layout(
             f"lengths must lie between 0 and the {steps} steps of xs, got {values[wrong][0]}. "
             "Pad xs to the longest sequence, or clip the lengths."
         )
-    if mask is not None and mask.dtype != bool and (values := _concrete(mask)) is not None:
-        if (wrong := (values != 0) & (values != 1)).any():
-            raise ValueError(
-                f"mask must be True or 1 at real steps, else False or 0, got {values[wrong][0]}."
-            )
+    values = None if mask is None or mask.dtype == bool else _concrete(mask)
+    if values is not None and (wrong := (values != 0) & (values != 1)).any():
+        raise ValueError(f"mask must be True or 1 at real steps, else False or 0, got {values[wrong][0]}.")
     return Layout(lengths, mask, segment_ids, batch_shape, steps, bool(time_major))
 
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from seqjax.sequence import dispatch
 from seqjax.sequence.layout import Layout, find_layout
-from seqjax.sequence.tracing import Direction, trace_direction
+from seqjax.sequence.tracing import trace_direction
 
 StepFunction = Callable[..., tuple[Any, Any]]
 Merge = str | Callable[[Any, Any], Any]
@@ -58,13 +58,9 @@ def scan(
         >>> float(total), ys.tolist()
         (6.0, [1.0, 3.0, 6.0, 0.0])
     """
-    directions, layout = _prepare(
-        [(step, carry, reverse)], xs, lengths, mask, segment_ids, context, batch_ndim, time_major
-    )
-    implementation = dispatch.requested(implementation)
-    (carry,), (ys,) = dispatch.run(
-        directions, xs, context, layout, implementation=implementation, concatenate=False
-    )
+    layout = _layout(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
+    options = dispatch.Options((bool(reverse),), dispatch.requested(implementation))
+    (carry,), (ys,) = dispatch.run([step], [carry], xs, context, layout, options)
     return carry, ys
 
 
@@ -106,15 +102,12 @@ def bidirectional(
         raise ValueError(
             f"A bidirectional carry must be None or a pair (forward, backward), got a {type(carry).__name__}."
         )
-    passes = [(forward, carry[0], False), (backward, carry[1], True)]
-    directions, layout = _prepare(passes, xs, lengths, mask, segment_ids, context, batch_ndim, time_major)
-    implementation, concatenate = dispatch.requested(implementation), merge == "concat"
-    finals, ys = dispatch.run(
-        directions, xs, context, layout, implementation=implementation, concatenate=concatenate
-    )
+    layout = _layout(forward, xs, lengths, mask, segment_ids, batch_ndim, time_major)
+    options = dispatch.Options((False, True), dispatch.requested(implementation), merge == "concat")
+    finals, ys = dispatch.run([forward, backward], carry, xs, context, layout, options)
     if callable(merge):
-        ys = _merge_real_steps(merge, ys, layout, "scan" if implementation == "scan" else None)
-    elif not concatenate:
+        ys = _merge_real_steps(merge, ys, layout, "scan" if options.implementation == "scan" else None)
+    elif not options.concatenate:
         _check_same_shapes(merge, ys)
         ys = jax.tree.map(MERGES[merge], *ys)
     return tuple(finals), ys
@@ -138,12 +131,12 @@ def explain(
 
     Example:
         >>> import jax.numpy as jnp
-        >>> print(explain(lambda h, x: (jnp.sort(h + x), h), jnp.zeros(3), jnp.ones((5, 3)), implementation="scan"))
-        scan: as requested
+        >>> step = lambda h, x: jax.lax.cond(x > 0, lambda: (h + x, h), lambda: (h, h))
+        >>> print(explain(step, 0.0, jnp.ones(5)))
+        scan: the step contains `cond`
     """
-    (direction,), layout = _prepare(
-        [(step, carry, reverse)], xs, lengths, mask, segment_ids, context, batch_ndim, time_major
-    )
+    layout = _layout(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
+    direction = trace_direction(step, carry, xs, context, layout)
     return str(dispatch.choose(direction, xs, context, layout, dispatch.requested(implementation)))
 
 
@@ -152,28 +145,24 @@ def check_merge(merge: Merge) -> None:
         raise ValueError(f"merge must be one of {['concat', *MERGES]} or a function, got {merge!r}.")
 
 
-def _prepare(
-    passes: Sequence[tuple[StepFunction, Any, bool]],
+def _layout(
+    step: StepFunction,
     xs: Any,
     lengths: Integers,
     mask: Integers,
     segment_ids: Integers,
-    context: Any,
     batch_ndim: int | None,
     time_major: bool,
-) -> tuple[list[Direction], Layout]:
-    layout = find_layout(
+) -> Layout:
+    return find_layout(
         xs,
         lengths=lengths,
         mask=mask,
         segment_ids=segment_ids,
         batch_ndim=batch_ndim,
-        feature_ndim=getattr(passes[0][0], "num_feature_axes", None),
+        feature_ndim=getattr(step, "num_feature_axes", None),
         time_major=time_major,
     )
-    return [
-        trace_direction(step, carry, xs, context, layout, reverse) for step, carry, reverse in passes
-    ], layout
 
 
 def _check_same_shapes(merge: str, ys: Sequence[Any]) -> None:

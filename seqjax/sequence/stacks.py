@@ -33,7 +33,8 @@ def stack(
 
     Example:
         >>> import jax, jax.numpy as jnp, seqjax
-        >>> first, second = seqjax.GRUCell.init(jax.random.key(0), 3, 4), seqjax.RNNCell.init(jax.random.key(1), 8, 2)
+        >>> first = seqjax.GRUCell.init(jax.random.key(0), 3, 4)
+        >>> second = seqjax.RNNCell.init(jax.random.key(1), 8, 2)
         >>> carry, ys = stack([(first, first), second], None, jnp.ones((7, 5, 3)))
         >>> len(carry), ys.shape
         (2, (7, 5, 2))
@@ -50,7 +51,9 @@ def stack(
     return tuple(finals), xs
 
 
-def stack_step(layers: Sequence[Layer], carry: Sequence[Any] | None, x: Any) -> tuple[tuple[Any, ...], Any]:
+def stack_step(
+    layers: Sequence[Layer], carry: Sequence[Any] | None, x: Any, implementation: str | None = None
+) -> tuple[tuple[Any, ...], Any]:
     """Feeds one step `x`, `[*batch, *features]`, through every layer. Step by step, it equals `stack`.
 
     Example:
@@ -64,15 +67,15 @@ def stack_step(layers: Sequence[Layer], carry: Sequence[Any] | None, x: Any) -> 
     check_streamable(layers)
     finals = []
     for layer, start in zip(layers, _by_layer(layers, carry), strict=True):
-        final, x = _step_once(layer, start, x)
+        final, x = _step_once(layer, start, x, implementation)
         finals.append(final)
     return tuple(finals), x
 
 
-def _step_once(cell: Any, carry: Any, x: Any) -> tuple[Any, Any]:
+def _step_once(cell: Any, carry: Any, x: Any, implementation: str | None) -> tuple[Any, Any]:
     """One step as a scan of length one, so that it treats rows, types and a missing carry as `scan` does."""
     xs = jax.tree.map(lambda a: a[None], x)
-    carry, ys = scan(cell, carry, xs, time_major=True, implementation="scan")
+    carry, ys = scan(cell, carry, xs, time_major=True, implementation=implementation)
     return carry, jax.tree.map(lambda a: a[0], ys)
 
 
@@ -94,7 +97,7 @@ def _by_layer(layers: Sequence[Layer], carry: Sequence[Any] | None) -> Sequence[
     if type(carry) not in (tuple, list) or len(carry) != len(layers):
         found = f"{len(carry)} of them" if type(carry) in (tuple, list) else f"a bare {type(carry).__name__}"
         raise ValueError(
-            f"A stack's carry must be a tuple with one carry for each of its {len(layers)} layers, got {found}. "
+            f"The carry must be a tuple with one for each of the {len(layers)} layers, got {found}. "
             "Pass the tuple that an earlier call returned, or None."
         )
     return carry

@@ -30,14 +30,13 @@ class Direction:
     step: Closure
     start: Closure | None
     carry: Any
-    reverse: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def carry_types(self) -> Any:
         return self.step.out_avals[0]
 
 
-def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout, reverse: bool) -> Direction:
+def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout) -> Direction:
     if not callable(cell):
         raise TypeError(f"The step must be a cell or a function (carry, x) -> (carry, y), got {cell!r}.")
     _check_batch_axes("carry", carry, layout)
@@ -85,7 +84,7 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
         settled = jax.tree.map(_at_least_float32, step.out_avals[0])
         if now_varying == axes and _dtypes(settled) == _dtypes(carry_types):
             _refuse_shared_noise(step.code)
-            return Direction(step, start, carry, bool(reverse))
+            return Direction(step, start, carry)
         carry_types, axes = settled, now_varying
     raise ValueError(f"The step must keep its carry's types, but changes them each time: {carry_types}.")
 
@@ -132,7 +131,7 @@ def _widened(new: Any, old: Array) -> Array:
         with jax.numpy_dtype_promotion("standard"):
             return cast(new, jnp.result_type(new, old))
     raise ValueError(
-        f"The step must keep the type of a carry leaf that is not floating, but turns {old.dtype} into {dtype}. "
+        f"The step must keep the type of a non-floating carry leaf, but turns {old.dtype} into {dtype}. "
         f"Pass that leaf as {dtype}, or cast it back in the step."
     )
 
@@ -146,7 +145,7 @@ def _shaped_like(new: Any, carry: Any) -> Any:
             f"The carry must keep its structure and shapes, but on one row {shapes(carry)} became "
             f"{shapes(new)}. Pass a carry of shape [*batch, ...] that matches what the step returns."
         )
-    return tree.unflatten(new_leaves)
+    return jax.tree.unflatten(tree, new_leaves)
 
 
 def _outline(tree: Any) -> Any:
@@ -157,7 +156,7 @@ def _check_batch_axes(name: str, tree: Any, layout: Layout) -> None:
     for leaf in jax.tree.leaves(tree):
         if jnp.shape(leaf)[: layout.batch_ndim] != layout.batch_shape:
             raise ValueError(
-                f"Every leaf of the {name} must start with the batch axes of xs, {layout.batch_shape}, but one "
+                f"The {name} must start with the batch axes of xs, {layout.batch_shape}, but a leaf "
                 f"has shape {jnp.shape(leaf)}. Broadcast it, or pass `batch_ndim` if xs has other batch axes."
             )
 

@@ -1,7 +1,6 @@
 """The kernel as a JAX function: divides the work, and puts operands and results in the kernel's form."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -10,17 +9,14 @@ import numpy as np
 from jax import Array
 
 from seqjax.engine import internals
-from seqjax.engine.cpu import compiler, kernel
+from seqjax.engine.cpu import compiler, division, kernel
 from seqjax.engine.cpu.graph import width_of
-from seqjax.engine.cpu.host import Target, host_target, thread_count
-from seqjax.engine.cpu.memory import Memory, Settings, padded
+from seqjax.engine.cpu.host import Target, host_target
+from seqjax.engine.cpu.memory import Memory, padded
 from seqjax.engine.cpu.plan import Plan, plan
 from seqjax.engine.cpu.translate import Program, translate
 from seqjax.engine.loop import Loop, finalize
 from seqjax.engine.step import Inputs, Outputs, Step, avals, flat, regroup
-
-WORK_FOR_A_THREAD = 1_000_000  # multiply-adds: below this, waking a thread costs more than it saves
-POINTWISE_WORK = 32  # multiply-adds that one float of scratch stands for
 
 
 @functools.lru_cache(1024)
@@ -36,7 +32,7 @@ def check(step: Step) -> None:
 
 
 def is_faster(step: Step, rows: int, steps: int) -> bool:
-    return True
+    return division.repays_packing(planned(step)[1], rows, steps)
 
 
 @functools.lru_cache(1024)
@@ -48,7 +44,7 @@ def run(loop: Loop, mask: Array, inputs: Inputs) -> Outputs:
     step, prepare = finalize(loop.step)
     program, schedule = planned(loop.step)
     memory, (rows, steps, _), tracks = Memory(program, schedule), mask.shape, loop.tracks
-    settings = _divide_work(memory, rows, steps, tracks)
+    settings = division.divide_work(schedule, memory, rows, steps, tracks)
 
     inputs = inputs._replace(shared=prepare(inputs.shared, tracks))
     operands = [
@@ -63,7 +59,7 @@ def run(loop: Loop, mask: Array, inputs: Inputs) -> Outputs:
         (settings.parts, tracks, memory.scratch(settings)[1]),
     ]
     # `jax_debug_nans` would trip over whatever the memory of unwritten residuals holds.
-    name = _compiled(loop.step, 0 if jax.config.jax_debug_nans else loop.residuals, host_target())
+    name = _compiled(loop.step, 0 if jax.debug_nans.value else loop.residuals, host_target())
     call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
     numbers = np.array([*settings, *(-1 if reverse else 1 for reverse in loop.reverse)], np.int32)
     varying = internals.varying_axes([jax.typeof(mask)])
@@ -75,19 +71,6 @@ def run(loop: Loop, mask: Array, inputs: Inputs) -> Outputs:
     ]
     leading = [(rows, tracks), (rows, steps, tracks), (tracks,)]
     return Outputs(*map(_restore_types, (carry, ys, totals), leading, step.outputs))
-
-
-def _divide_work(memory: Memory, rows: int, steps: int, tracks: int) -> Settings:
-    floats_a_slot = memory.scratch(Settings(1, 1, tile_rows=0, slots=1))[1]
-    work = rows * steps * tracks * (memory.packed_size + POINTWISE_WORK * floats_a_slot)
-    threads = max(1, min(thread_count(), rows * tracks, work // WORK_FOR_A_THREAD))
-    parts = min(rows, -(-threads // tracks))
-    rows_a_part = -(-rows // parts)
-    import os
-
-    tile_rows = math.ceil(rows_a_part / math.ceil(rows_a_part / int(os.environ.get("TR", 48))))
-    slots = min(max(int(os.environ.get("SL", 96)), tile_rows), tile_rows * steps)
-    return Settings(threads, parts, tile_rows, slots)
 
 
 def _order_rows(mask: Array, ragged: bool) -> tuple[Array | np.ndarray, Array | np.ndarray]:

@@ -99,6 +99,22 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.do(f"store {value}, {self.pointer_to(value.type)}, align 1")
 
+    def load_atomic(self) -> "Value":
+        """Like the other atomic operations, it is for 64-bit integers and orders the accesses around it."""
+        return self.code.emit(INT, f"load atomic i64, {self} acquire, align 8")
+
+    def store_atomic(self, number: int) -> None:
+        self.code.do(f"store atomic i64 {number}, {self} release, align 8")
+
+    def add_atomic(self, amount: int) -> "Value":
+        """Returns the old value."""
+        return self.code.emit(INT, f"atomicrmw add {self}, i64 {amount} acq_rel")
+
+    def swap_if(self, old: int, new: int) -> "Value":
+        """Atomically replaces `old` by `new`, and returns whether it was there."""
+        outcome = self.code.emit("{i64, i1}", f"cmpxchg {self}, i64 {old}, i64 {new} acq_rel acquire")
+        return self.code.emit(BOOL, f"extractvalue {outcome}, 1")
+
     def select(self, yes: Any, no: Any, element: str = INT) -> "Value":
         """`yes` where this condition holds, else `no`. `element` is the type if both are Python numbers."""
         element = next((v.element for v in (yes, no) if isinstance(v, Value)), element)
@@ -231,7 +247,8 @@ class Function:
         return Value(self, returns, "")
 
     def address_of(self, name: str, *parameters: str) -> Value:
-        """A pointer to a function of this module that returns nothing."""
+        """A pointer to a function of this module or of a library that returns nothing."""
+        self.module.declare(name, "void", parameters)
         return Value(self, f"void ({', '.join(parameters)})*", f"@{name}").pointer_to("i8")
 
     def prefetch(self, pointer: Value, write: bool = False) -> None:

@@ -10,8 +10,8 @@ for each tile of rows:
 
 from typing import Any, NamedTuple
 
-from seqjax.engine.cpu import packing, products, runtime
-from seqjax.engine.cpu.graph import Operand, Product, Source, width_of
+from seqjax.engine.cpu import packing, products, runtime, team
+from seqjax.engine.cpu.graph import Matrix, Operand, Product, Source, width_of
 from seqjax.engine.cpu.host import Target
 from seqjax.engine.cpu.ir import INT, Function, Module, Value
 from seqjax.engine.cpu.memory import Frame, Memory, padded, read_settings, stride
@@ -33,20 +33,39 @@ def emit(program: Program, plan: Plan, residuals: int, target: Target) -> Kernel
     module, memory = Module(), Memory(program, plan)
     with module.function("prepare", *runtime.TASK) as code:
         frame = Frame(*code.parameters, program)  # type: ignore[call-arg, arg-type]
-        for matrix, offset in memory.packed.items():
-            weights = frame.operand(program.operands.shared[matrix.index]).start
-            packing.pack(weights, frame.packed() + offset, matrix, target, frame.part, frame.settings.parts)
+        _, parts, members, *_ = frame.settings
+        for weights in _weights(frame, program, memory, target).values():
+            packing.pack(weights, target, frame.member * parts + frame.part, parts * members)
+        with code.when(frame.member.equals(0)):
+            team.open_board(frame.scratch(), members)
     with module.function("run", *runtime.TASK) as code:
         part = _Part(code, program, plan, memory, target)
-        part.emit(zeroed=len(program.ys) - residuals)
+        board, member, members = part.frame.scratch(), part.frame.member, part.frame.settings.members
+        with code.when(member.equals(0)):
+            part.emit(zeroed=len(program.ys) - residuals)
+            team.dismiss(board, members)
+        with code.when(member.differs(0)):
+            team.assist(board, member, members)
 
     def threads_and_parts(call_frame: Value) -> tuple[Value, Value]:
         settings, tracks = read_settings(call_frame)
-        return settings.threads, settings.parts * tracks
+        return settings.threads, settings.parts * tracks * settings.members
 
     runtime.emit_handler(module, threads_and_parts)
     routines = [products.routine_module(routine, target) for routine in sorted(part.multiplier.routines)]
-    return Kernel(str(module), [runtime.launcher(), *routines])
+    return Kernel(str(module), [runtime.launcher(), team.library(), *routines])
+
+
+def _weights(frame: Frame, program: Program, memory: Memory, target: Target) -> dict[Matrix, packing.Weights]:
+    return {
+        matrix: packing.Weights(
+            matrix,
+            stored=frame.operand(program.operands.shared[matrix.index]).start,
+            packed=frame.packed() + offset,
+            in_place=(frame.settings.in_place & int(packing.can_stay_in_place(matrix, target))).differs(0),
+        )
+        for matrix, offset in memory.packed.items()
+    }
 
 
 class _Part:
@@ -70,17 +89,16 @@ class _Part:
         self.operands = {operand: frame.operand(operand) for operand in flat(program.operands)}
         self.ys = [frame.y(i, width_of(vector)) for i, vector in enumerate(program.ys)]
         self.totals = [Strided(frame.total(i), padded(total.width)) for i, total in enumerate(program.totals)]
-        self.packed, start = frame.packed(), frame.scratch()
+        self.weights, start = _weights(frame, program, memory, target), frame.scratch()
         self.scratch = {
             source: start + offset for source, offset in memory.scratch(frame.settings)[0].items()
         }
-        self.multiplier = Multiplier(target, self.scratch[memory.staging])
+        self.multiplier = Multiplier(target, self.scratch[memory.staging], start, frame.settings.members)
+        self.has_totals = code.variable(0)
 
     def emit(self, zeroed: int) -> None:
         code, frame, schedule = self.code, self.frame, self.schedule
         parts, tile_rows = frame.settings.parts, frame.settings.tile_rows
-        for total, accumulator in zip(self.program.totals, self.totals, strict=True):
-            zero(accumulator.start, total.height * accumulator.row, self.lanes)
 
         def rank(i: Value) -> Value:
             """Rows are dealt to the parts back and forth, longest first, which evens out their work."""
@@ -103,6 +121,9 @@ class _Part:
             self._return_carry(schedule.alive.get(), size, code.value(0))
             with code.while_(lambda: schedule.alive.get() > 0):
                 self._block()
+        with code.when(self.has_totals.get().equals(0)):
+            for total, accumulator in zip(self.program.totals, self.totals, strict=True):
+                zero(accumulator.start, total.height * accumulator.row, self.lanes)
 
     def _block(self) -> None:
         code, schedule, none = self.code, self.schedule, self.code.value(0)
@@ -116,9 +137,12 @@ class _Part:
             self._return_carry(schedule.running[step + 1], running, start.get())
         self._phase(Phase.AFTER, none, slots, none)
         for total, accumulator in zip(self.program.totals, self.totals, strict=True):
-            for pair in total.pairs:
+            for index, pair in enumerate(total.pairs):
                 left, right = (Strided(self.scratch[source], stride(source.width)) for source in pair)
-                self.multiplier.add_outer(slots, left, right, accumulator, total)
+                self.multiplier.add_outer(
+                    slots, left, right, accumulator, total, self.has_totals.get() + index
+                )
+        self.has_totals.set(1)
         with code.range(0, schedule.alive.get()) as j:
             for carry in self.program.operands.carry:
                 copy(self._slot(carry, slots + j), self._slot(carry, j), carry.width, self.lanes)
@@ -143,8 +167,7 @@ class _Part:
         for job in self.plan.work[phase]:
             if isinstance(job, Product):
                 a, c = (Strided(in_scratch(source, 0), stride(source.width)) for source in (job.row, job))
-                weights = self.packed + self.memory.packed[job.matrix]
-                self.multiplier.by_weights(count, a, weights, job.matrix, c, backwards=(step & 1).differs(0))
+                self.multiplier.by_weights(count, a, self.weights[job.matrix], c, backwards=step & 1)
             else:
                 with self.code.range(0, count) as j:
                     emit_pass(self.code, job, lambda place: locate(place, j), self.lanes)
@@ -153,7 +176,7 @@ class _Part:
         return self.scratch[source] + slot * stride(source.width)
 
     def _return_carry(self, first: Value, stop: Value, slot: Value) -> None:
-        """Writes out the carry of the tile's rows `first` to `stop`, which have ended; row 0's is at `slot`."""
+        """Writes out the final carry of the tile's rows `first` to `stop`. Row 0's carry is at `slot`."""
         carry: Operand
         with self.code.range(first, stop) as j:
             for carry in self.program.operands.carry:

@@ -13,9 +13,8 @@ LN2 = math.log(2)
 ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which then stands in the low bits of the sum
 BIAS = 127  # of a float32 exponent
 # (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2, good to float32's last bit in e^r - 1.
-EXPM1_TAIL = np.polynomial.Chebyshev.interpolate(
-    lambda r: sum(r**k / math.factorial(k + 2) for k in range(12)), 4, domain=[-LN2 / 2, LN2 / 2]
-).convert(kind=np.polynomial.Polynomial)
+_NODES = np.polynomial.chebyshev.chebpts1(5) * LN2 / 2 + 1e-4  # moved off the 0 / 0 in the middle
+EXPM1_TAIL = np.polynomial.polynomial.polyfit(_NODES, (np.expm1(_NODES) - _NODES) / _NODES**2, 4)
 
 
 def _fma(a: Value, b: Value | float, c: Value | float) -> Value:
@@ -41,7 +40,7 @@ def _reduced(x: Value) -> tuple[Value, Value, Value]:
     """Writes x as n ln(2) + r. Returns integers that end in the bits of n + BIAS; r; and (e^r - 1) / r."""
     shifted = _fma(x, 1 / LN2, ROUNDER + BIAS)
     r = _fma(shifted - (ROUNDER + BIAS), -LN2, x)
-    return _bits(shifted), r, _polynomial(r, [1, *EXPM1_TAIL.coef])
+    return _bits(shifted), r, _polynomial(r, [1, *EXPM1_TAIL])
 
 
 def exp(x: Value) -> Value:

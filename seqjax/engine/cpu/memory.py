@@ -2,7 +2,7 @@
 
 With B rows, T steps, G tracks and P parts a track, all float32 unless marked:
 
-    operands   settings int32 [4 + G]: the fields of `Settings`, then each track's direction, 1 or -1
+    operands   settings int32 [6 + G]: the fields of `Settings`, then each track's direction, 1 or -1
                mask bool [B, T, G or 1];  order and counts int32 [G or 1, B]: rows by real steps, and those
                shared [G, n];  context and carry [B, G, n];  xs [B, T, G or 1, n]
     results    carry [B, G, n];  ys [B, T, G, n];  totals [P, G, height, padded width]
@@ -12,6 +12,7 @@ With B rows, T steps, G tracks and P parts a track, all float32 unless marked:
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from seqjax.engine.cpu import team
 from seqjax.engine.cpu.graph import Matrix, Operand, Product, Source
 from seqjax.engine.cpu.ir import INT, Value
 from seqjax.engine.cpu.plan import Plan
@@ -28,8 +29,10 @@ class Settings(NamedTuple):
 
     threads: Any
     parts: Any  # of each track; a part is a share of the rows
+    members: Any  # of the team of threads that runs each part
     tile_rows: Any  # how many rows of a part advance together
     slots: Any  # how many steps of those rows make a block
+    in_place: Any  # 1 to read the weights without packing them
 
 
 def padded(width: int) -> int:
@@ -54,13 +57,14 @@ class Memory:
         self.packed, self.packed_size = _end_to_end((m, m.depth * padded(m.width)) for m in matrices)
 
     def scratch(self, settings: Settings) -> tuple[dict[Source, Any], Any]:
-        """Each source's offset in a part's scratch, and the size of that. A carry has a step more."""
-        rows = {source: settings.slots + settings.tile_rows for source in self._carry}
+        """Each source's offset in a part's scratch, after its team's board, and the size of that."""
+        rows = dict.fromkeys(self._carry, settings.slots + settings.tile_rows)
         rows |= {
             source: settings.slots if whole else settings.tile_rows for source, whole in self._scratch.items()
         }
         rows[self.staging] = settings.slots
-        return _end_to_end((source, count * stride(source.width)) for source, count in rows.items())
+        sizes = [(source, count * stride(source.width)) for source, count in rows.items()]
+        return _end_to_end([(None, team.board_size(settings.members)), *sizes])
 
 
 def _end_to_end(sizes: Iterable[tuple[Any, Any]]) -> tuple[dict[Any, Any], Any]:
@@ -86,8 +90,9 @@ class Frame:
     def __init__(self, frame: Value, task: Value, program: Program) -> None:
         self._frame, self._program = frame, program
         self.settings, self.tracks = read_settings(frame)
-        self.track, self.part = task % self.tracks, task // self.tracks
-        self._task = task
+        teams = self.tracks * self.settings.parts  # the leaders' tasks come first
+        self._team, self.member = task % teams, task // teams
+        self.track, self.part = task % self.tracks, self._team // self.tracks
         settings = array_at(frame, "args", SETTINGS, "i32").data
         self.direction = settings[self.track + len(self.settings)].cast("sext", INT)
         mask = array_at(frame, "args", MASK, "i8")
@@ -117,7 +122,7 @@ class Frame:
 
     def total(self, index: int) -> Value:
         array = self._results(self._program.carry, self._program.ys, index=index)
-        return array.data + self._task * array.dims[2] * array.dims[3]
+        return array.data + self._team * array.dims[2] * array.dims[3]
 
     def packed(self) -> Value:
         array = self._results(*self._program[2:])
@@ -125,7 +130,7 @@ class Frame:
 
     def scratch(self) -> Value:
         array = self._results(*self._program[2:], index=1)
-        return array.data + self._task * array.dims[2]
+        return array.data + self._team * array.dims[2]
 
 
 def read_settings(frame: Value) -> tuple[Settings, Value]:

@@ -20,6 +20,7 @@ class Panels(NamedTuple):
     first: int
     number: int
     vectors: int
+    whole: int  # how many of them end within the matrix
 
 
 def split_columns(width: int, target: Target) -> Iterator[Panels]:
@@ -28,8 +29,22 @@ def split_columns(width: int, target: Target) -> Iterator[Panels]:
     number = -(-vectors // target.tile_vectors)
     narrow, wide_ones = divmod(vectors, number)
     if wide_ones:
-        yield Panels(0, wide_ones, narrow + 1)
-    yield Panels(wide_ones * (narrow + 1) * target.lanes, number - wide_ones, narrow)
+        yield Panels(0, wide_ones, narrow + 1, wide_ones)
+    rest = number - wide_ones
+    yield Panels(wide_ones * (narrow + 1) * target.lanes, rest, narrow, rest - (width % target.lanes > 0))
+
+
+class Weights(NamedTuple):
+    """A matrix as it is stored and as it is packed."""
+
+    matrix: Matrix
+    stored: Value
+    packed: Value
+    in_place: Value  # whether whole panels are read as stored, in a call too short to repay packing them
+
+
+def can_stay_in_place(matrix: Matrix, target: Target) -> bool:
+    return not matrix.transposed and not is_paired(matrix, target)
 
 
 def is_paired(matrix: Matrix, target: Target) -> bool:
@@ -41,7 +56,7 @@ def packed_depth(matrix: Matrix, target: Target) -> int:
 
 
 def reader(start: Value, partner: int | None) -> Callable[[Any, int], Value]:
-    """Loads vectors at offsets from `start`, paired with those `partner` floats further on if that is given."""
+    """Loads vectors at offsets from `start`, each paired with the one `partner` floats on, if given."""
 
     def read(offset: Any, lanes: int) -> Value:
         first = (start + offset).load(lanes)
@@ -50,17 +65,17 @@ def reader(start: Value, partner: int | None) -> Callable[[Any, int], Value]:
     return read
 
 
-def pack(source: Value, packed: Value, matrix: Matrix, target: Target, share: Value, shares: Value) -> None:
+def pack(weights: Weights, target: Target, share: Value, shares: Value) -> None:
     """Writes every `shares`-th panel of a matrix, each as `[depth, panel width]`."""
+    matrix, source, packed, in_place = weights
     code, depth = source.code, packed_depth(matrix, target)
     along_depth, along_width = (1, matrix.depth) if matrix.transposed else (matrix.width, 1)
     partner = depth * along_depth if is_paired(matrix, target) else None
-    for first, number, vectors in split_columns(matrix.width, target):
+    for first, number, vectors, whole in split_columns(matrix.width, target):
         stride = vectors * target.lanes
-        full = min(number, (matrix.width - first) // stride)
-        for start, stop, width in [(0, full, stride), (full, number, matrix.width - first - full * stride)]:
-            if start == stop:
-                continue
+        spans = [(in_place.select(whole, 0), whole, stride)] * (whole > 0)
+        spans += [(whole, number, matrix.width - first - whole * stride)] * (whole < number)
+        for start, stop, width in spans:
             with code.range(share + start, stop, shares) as panel:
                 column = panel * stride + first
                 corner, into = source + column * along_width, packed + column * depth

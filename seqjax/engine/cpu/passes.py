@@ -8,7 +8,7 @@ from seqjax.engine.cpu.ir import FLOAT, Function, Value
 from seqjax.engine.cpu.maths import IDENTITIES, POINTWISE
 from seqjax.engine.cpu.plan import Pass, Result
 
-# Where a row of a source or result starts, and how far on the next step's row is if that is worth prefetching.
+# Where a row of a source or result starts, and how far on the next step's is if that is worth prefetching.
 Locate = Callable[[Source | Result], tuple[Value, Value | None]]
 
 

@@ -7,14 +7,16 @@ weights' gradients.
 import functools
 from typing import Any, NamedTuple
 
-from seqjax.engine.cpu.graph import Matrix, Total
+from seqjax.engine.cpu import team
+from seqjax.engine.cpu.graph import Total
 from seqjax.engine.cpu.host import Target
-from seqjax.engine.cpu.ir import FLOAT, INT, Module, Value
+from seqjax.engine.cpu.ir import FLOAT, Module, Value
 from seqjax.engine.cpu.maths import bfloat16_pair
-from seqjax.engine.cpu.packing import Panels, is_paired, packed_depth, reader, split_columns
+from seqjax.engine.cpu.packing import Weights, is_paired, packed_depth, reader, split_columns
 from seqjax.engine.cpu.passes import fill
 
 MAX_TILE_ROWS = 6
+PARAMETERS = team.PRODUCT[2:]
 
 
 class Strided(NamedTuple):
@@ -41,10 +43,10 @@ class Routine(NamedTuple):
 
 @functools.cache
 def routine_module(routine: Routine, target: Target) -> str:
-    """Defines `c = a @ b`, or `c += a @ b`, for some panels of b and c. Each matrix comes with two strides."""
+    """Defines `c = a @ b`, or `c += a @ b`, for some panels of b and c. Each matrix has two strides."""
     module, lanes, vectors = Module(), target.lanes, routine.vectors
     tallest = min(MAX_TILE_ROWS, target.accumulators // vectors)
-    with module.function(routine.name, *[INT] * 4, *["float*", INT, INT] * 3) as code:
+    with module.function(routine.name, *PARAMETERS) as code:
         rows, depth, panels, accumulate, *matrices = code.parameters
         a, a_row, a_depth, b, b_panel, b_depth, c, c_panel, c_row = matrices
 
@@ -81,28 +83,33 @@ def routine_module(routine: Routine, target: Target) -> str:
 class Multiplier:
     """Emits products, and notes which routines they need. Paired operands are written to `staging` first."""
 
-    def __init__(self, target: Target, staging: Value) -> None:
+    def __init__(self, target: Target, staging: Value, board: Value, members: Value) -> None:
         self.target, self.staging, self.code = target, staging, staging.code
+        self.board, self.members = board, members
         self.routines: set[Routine] = set()
 
-    def by_weights(
-        self, rows: Value, a: Strided, packed: Value, matrix: Matrix, c: Strided, backwards: Value
-    ) -> None:
-        """`c = a @ matrix`. Taking the panels `backwards` every other time finds the last ones still in cache."""
+    def by_weights(self, rows: Value, a: Strided, weights: Weights, c: Strided, backwards: Value) -> None:
+        """`c = a @ weights`."""
+        matrix, in_place = weights.matrix, weights.in_place
         paired, depth = is_paired(matrix, self.target), packed_depth(matrix, self.target)
         if paired:
             with self.code.range(0, rows) as i:
                 fill(self.staging + i * a.row, depth, self.target.lanes, reader(a.start + i * a.row, depth))
             a = a._replace(start=self.staging)
         for panels in split_columns(matrix.width, self.target):
-            width = panels.vectors * self.target.lanes
-            first = backwards.select((panels.number - 1) * width, 0) + panels.first
-            onward = backwards.select(-width, width)
-            b_and_c = packed + first * depth, onward * depth, width, c.start + first, onward, c.row
-            self._call(panels, paired, rows, depth, False, *a, 1, *b_and_c)
+            routine, width = Routine(panels.vectors, paired), panels.vectors * self.target.lanes
+            whole = in_place.select(panels.whole, 0)  # these are read in place, and the others packed
+            stored = weights.stored + panels.first, width, matrix.width
+            packed = weights.packed + (whole * width + panels.first) * depth, width * depth, width
+            for skipped, number, b in [(0, whole, stored), (whole, panels.number - whole, packed)]:
+                with self.code.when(number > 0):
+                    results = c.start + panels.first + skipped * width, width, c.row
+                    self._call(routine, backwards, rows, depth, number, 0, *a, 1, *b, *results)
 
-    def add_outer(self, count: Value, a: Strided, b: Strided, c: Strided, total: Total) -> None:
-        """`c += a.T @ b`, where a and b have `count` rows."""
+    def add_outer(
+        self, count: Value, a: Strided, b: Strided, c: Strided, total: Total, accumulate: Any
+    ) -> None:
+        """`c = a.T @ b`, or `c += a.T @ b`, where a and b have `count` rows."""
         if paired := total.bfloat16 and self.target.bfloat16:
             half = (count + 1) >> 1
             a = self._fold_rows(a, total.height, count, half, self.staging)
@@ -111,7 +118,8 @@ class Multiplier:
         for panels in split_columns(total.width, self.target):
             onward = panels.vectors * self.target.lanes
             b_and_c = b.start + panels.first, onward, b.row, c.start + panels.first, onward, c.row
-            self._call(panels, paired, total.height, count, True, a.start, 1, a.row, *b_and_c)
+            sizes = total.height, count, panels.number
+            self._call(Routine(panels.vectors, paired), 0, *sizes, accumulate, a.start, 1, a.row, *b_and_c)
 
     def _fold_rows(self, matrix: Strided, width: int, count: Value, half: Value, into: Value) -> Strided:
         """Pairs row i with row `half + i`, or with zeros if there is none."""
@@ -126,9 +134,7 @@ class Multiplier:
             fill(into + i * matrix.row, width, self.target.lanes, pair)
         return matrix._replace(start=into)
 
-    def _call(
-        self, panels: Panels, paired: bool, rows: Any, depth: Any, accumulate: bool, *matrices: Any
-    ) -> None:
-        routine = Routine(panels.vectors, paired)
+    def _call(self, routine: Routine, backwards: Any, *arguments: Any) -> None:
         self.routines.add(routine)
-        self.code.call("void", routine.name, rows, depth, panels.number, accumulate, *matrices)
+        address = self.code.address_of(routine.name, *PARAMETERS)
+        team.multiply(self.board, self.members, address, backwards, *arguments)

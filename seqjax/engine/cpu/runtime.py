@@ -97,33 +97,26 @@ def launcher() -> str:
     return str(module)
 
 
-def _add(job: Value, word: int, amount: int) -> Value:
-    """Adds atomically, and returns the old value."""
-    return job.code.emit(INT, f"atomicrmw add {job + word}, i64 {amount} acq_rel")
-
-
 def _wait(job: Value, finished: Value) -> None:
     """Waits only ever for tasks that a running thread has taken, so a busy pool cannot deadlock."""
     code = job.code
-    with code.while_(
-        lambda: code.emit(INT, f"load atomic i64, {job + FINISHED} acquire, align 8") < finished
-    ):
+    with code.while_(lambda: (job + FINISHED).load_atomic() < finished):
         code.call("i32", "sched_yield")
 
 
 def _work(code: Function, job: Value) -> None:
     pointers, parts = job.pointer_to(BYTES), job[PARTS]
-    task = code.variable(_add(job, TAKEN, 1))
+    task = code.variable((job + TAKEN).add_atomic(1))
     with code.while_(lambda: task.get() < parts * 2):
         prepares = task.get() < parts
         _wait(job, prepares.select(0, parts))
         code.call("void", pointers[prepares.select(PREPARE, RUN)], pointers[FRAME], task.get() % parts)
-        _add(job, FINISHED, 1)
-        task.set(_add(job, TAKEN, 1))
+        (job + FINISHED).add_atomic(1)
+        task.set((job + TAKEN).add_atomic(1))
 
 
 def _release(job: Value) -> None:
-    with job.code.when(_add(job, REFERENCES, -1).equals(1)):
+    with job.code.when((job + REFERENCES).add_atomic(-1).equals(1)):
         job.code.call("void", "free", job.pointer_to("i8"))
 
 
@@ -147,7 +140,7 @@ def _start_helper(code: Function, frame: Value, job: Value) -> None:
 
 
 def _advise_huge_pages(code: Function, frame: Value) -> None:
-    """XLA maps large results afresh for each call, and small pages would make that cost as much as the maths."""
+    """XLA maps large results afresh for each call. In small pages, that can cost as much as the maths."""
     results = _field(frame, "CallFrame.rets.size", INT).load()
 
     def size_of(index: Value) -> Value:

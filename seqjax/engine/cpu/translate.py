@@ -1,6 +1,7 @@
 """Turns a step's equations into a graph, or says which one the kernel cannot serve."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -177,9 +178,7 @@ def _concatenate(graph: Graph, x: Any, out: Any, params: Any, args: list[Vector]
 def _split(graph: Graph, x: Any, out: Any, params: Any, args: list[Vector]) -> list[Vector] | None:
     axis = params["axis"]
     stops = np.cumsum([0, *params.get("sizes", [1] * x.shape[axis])]) * math.prod(x.shape[axis + 1 :])
-    parts = [
-        graph.slice(args[0], int(start), int(stop)) for start, stop in zip(stops, stops[1:], strict=False)
-    ]
+    parts = [graph.slice(args[0], int(start), int(stop)) for start, stop in itertools.pairwise(stops)]
     return parts if _is_leading(x.shape, axis) else None
 
 
