@@ -16,9 +16,12 @@ def default_implementation(monkeypatch):
 @pytest.fixture(params=["scan", "xla", "fused"] + ["gpu-kernel"] * (jax.default_backend() == "gpu"))
 def implementation(request, monkeypatch):
     """Runs a test on every implementation: "fused" on the CPU, and the GPU's kernel wherever it can serve."""
+    on_cpu = request.param == "fused" or "on_cpu" in request.fixturenames
     if request.param == "gpu-kernel":
+        if on_cpu:
+            pytest.skip("this test runs on the CPU")
         monkeypatch.setattr(gpu, "is_faster", lambda *_: True)
-    with jax.default_device(jax.devices("cpu" if request.param == "fused" else None)[0]):
+    with jax.default_device(jax.devices("cpu" if on_cpu else None)[0]):
         yield None if request.param == "gpu-kernel" else request.param
 
 

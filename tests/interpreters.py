@@ -4,7 +4,6 @@ The GPU interpreter gives each warpgroup a thread that blocks, so it needs `PJRT
 """
 
 import collections
-import dataclasses
 import sys
 import threading
 from unittest import mock
@@ -12,7 +11,8 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import assert_close, make_cell, noise
+from flax import nnx
+from support import CELLS, assert_close, make_cell, noise
 
 import seqjax
 from seqjax.engine import back_ends, internals, jaxprs
@@ -27,6 +27,7 @@ CASES = {
     ],
     "tpu": [
         ("peephole-lstm", 9, 37, 12, "highest", 5e-6),  # the second chunk of time is short
+        ("LSTMCell", 2, 3, 5, "highest", 2e-6),  # Flax's, whose four products become one
         ("reset-before-gru", 131, 3, 130, None, 1e-2),  # two blocks of rows, and two of lanes
     ],
 }
@@ -102,13 +103,16 @@ def check(back_end, interpreter, name, rows, steps, units, precision, tolerance)
         "segment_ids": np.cumsum(noise(rows, steps, seed=2) > 0.8, 1),
     }
     real = options["mask"] & (np.arange(steps) < options["lengths"][:, None])
-    cells = [make_cell(name, 3, units, seed) for seed in (0, 1)]
+    cells = [
+        make_cell(name, 3, units, i) if name in CELLS else getattr(nnx, name)(3, units, rngs=nnx.Rngs(i))
+        for i in (0, 1)
+    ]
     xs = np.where(real[..., None], noise(rows, steps, 3), np.nan)
 
     def gradient(implementation, precision):
         def loss(cells, xs):
-            cells = [dataclasses.replace(cell, precision=precision) for cell in cells]
-            outputs = seqjax.bidirectional(*cells, None, xs, implementation=implementation, **options)
+            with jax.default_matmul_precision(precision):
+                outputs = seqjax.bidirectional(*cells, None, xs, implementation=implementation, **options)
             return sum(jnp.sin(a).sum() for a in jax.tree.leaves(outputs)), outputs
 
         return jax.grad(loss, (0, 1), has_aux=True)

@@ -15,7 +15,7 @@ from flax import nnx
 from support import CELLS, assert_close, make_cell, noise
 
 import seqjax
-from seqjax.engine import back_ends, pieces
+from seqjax.engine import back_ends, pieces, tpu
 from seqjax.engine.cpu import maths
 from seqjax.engine.gpu import call as gpu
 from seqjax.engine.xla import scan
@@ -34,9 +34,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(back_ends, "default_platform", lambda: platform)
         monkeypatch.setattr(gpu, "device", lambda: gpu.Device(kind, capability))
 
-    seqjax.sequence.dispatch.run.clear_cache()
-    yield as_on
-    seqjax.sequence.dispatch.run.clear_cache()
+    return as_on
 
 
 def training(implementation, cell, xs, ragged=True):
@@ -143,6 +141,15 @@ def test_the_kernels_match_lax_scan_in_the_interpreters(platform):
     assert result.returncode == 0, result.stdout[-200:] + result.stderr[-3000:]
 
 
+def test_products_of_one_row_and_sums_of_products_are_one_exchange(monkeypatch, pretend):
+    """Flax's `LSTMCell` has a matrix for each gate."""
+    pretend("tpu")
+    stages = []
+    monkeypatch.setattr(tpu, "check", lambda step: stages.append(pieces.plan_recurrence(step).stages))
+    lowered("tpu", functools.partial(training, "fused"), nnx.LSTMCell(3, 7, rngs=nnx.Rngs(0)), noise(2, 3, 3))
+    assert [(len(stage.row), len(stage.reads)) for (stage,) in stages[-2:]] == [(1, 4), (4, 1)]
+
+
 def test_the_portable_loop_keeps_outputs_of_several_types_and_shapes():
     def step(state, x):
         count, h = state[0] + 1, jnp.tanh(state[1] + x)
@@ -179,10 +186,13 @@ def test_the_tpu_kernel_is_never_the_default(pretend):
     assert explained(128, implementation="fused").startswith("fused")
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_program_chosen_for_the_cpu_gets_no_other_kernel(platform):
-    fun = functools.partial(training, None)
-    assert kernels_and_loops(platform, fun, make_cell("gru", 3, 5), noise(2, 8, 3)) == (0, 2)
+@has_gpu_kernel
+@pytest.mark.parametrize(("platform", "copies", "kernels"), [("cuda", 2, 1), ("cuda", 999, 0), ("tpu", 2, 0)])
+def test_the_default_is_chosen_again_for_the_real_device_and_batch(platform, copies, kernels, pretend):
+    pretend("cuda")
+    cell = make_cell("gru", 3, 5)
+    fun = jax.vmap(lambda xs: seqjax.scan(lambda h, x: cell(h, x), jnp.zeros(5), xs))
+    assert kernels_and_loops(platform, fun, noise(copies, 40, 3)) == (kernels, 1 - kernels)
 
 
 def test_an_old_jax_is_named(pretend, monkeypatch):

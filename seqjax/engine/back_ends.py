@@ -56,17 +56,19 @@ def choose(step: Step, rows: int, steps: int, implementation: str | None) -> Cho
 
 
 def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Callable[[Loop, Array, Inputs], Outputs]:
-    """The back end for the platform that a program is really compiled for."""
-    if (
-        platform is None
-        or platform not in ("cpu", default_platform())  # `choose` had another device in mind
-        or not loop.use_kernel
-        or not ctx.avals_in[0].size
-        or internals.needs_portable_code(ctx)
-    ):
+    """The back end for the platform and the sizes that a program is really compiled for.
+
+    They differ from those that `choose` saw under `vmap`, or if the operands are not on the default device.
+    """
+    rows, steps, _ = ctx.avals_in[0].shape
+    if platform is None or not loop.use_kernel or internals.needs_portable_code(ctx) or not rows * steps:
         return xla.run
+    kernel = KERNELS[platform]
     try:
-        KERNELS[platform].check(loop.step)
-    except Unsupported:  # a custom derivative rule may use an operation that its function did not
+        kernel.check(loop.step)
+    except Unsupported:  # a derivative may use an operation, or take room, that its function did not
         return xla.run
-    return KERNELS[platform].run
+    pairs_of_tracks = -(-loop.tracks // 2)  # `is_faster` allows for two directions
+    return (
+        kernel.run if loop.insists or kernel.is_faster(loop.step, rows * pairs_of_tracks, steps) else xla.run
+    )

@@ -108,6 +108,7 @@ def scan(
     context: Any,
     reverse: tuple[bool, ...],
     use_kernel: bool,
+    insists: bool,
 ) -> tuple[Any, Any]:
     """Runs closures of one code side by side, each as a track with its own carry, inputs and direction.
 
@@ -130,5 +131,5 @@ def scan(
     )
     real = jnp.ones(inputs.xs[0].shape[:2], bool) if mask is None else mask
     real = internals.vary(real, internals.varying_axes([jax.typeof(inputs.xs[0])]))
-    loop = Loop(step, reverse, ragged=mask is not None, use_kernel=use_kernel)
+    loop = Loop(step, reverse, ragged=mask is not None, use_kernel=use_kernel, insists=insists)
     return steps[0].code.out_tree.unflatten(flat(primitive.run(loop, real[..., None], inputs)))

@@ -28,6 +28,7 @@ class Loop:
         reverse: each track's direction.
         ragged: whether the mask can be False anywhere.
         use_kernel: whether to run the device's kernel where it can serve the step.
+        insists: whether to do so also where it is not known to be faster.
         residuals: how many of the last ys are read only by loops with this mask, and so need no zeros.
     """
 
@@ -35,6 +36,7 @@ class Loop:
     reverse: tuple[bool, ...]
     ragged: bool
     use_kernel: bool
+    insists: bool = False
     residuals: int = 0
 
     @property

@@ -97,9 +97,8 @@ def _run(
         return starts, [(x, restart) for restart in flags], *rest
 
     def through_engine(group: slice) -> tuple[Any, Any]:
-        return engine.scan(
-            steps[group], *operands(group), reverse[group], use_kernel=names[group][0] == "fused"
-        )
+        use_kernel, insists = names[group][0] == "fused", options.implementation == "fused"
+        return engine.scan(steps[group], *operands(group), reverse[group], use_kernel, insists)
 
     def alone(i: int) -> tuple[Any, Any]:
         if names[i] == "scan":

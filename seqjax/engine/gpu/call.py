@@ -14,8 +14,8 @@ from seqjax.engine.step import Inputs, Outputs, Step, Unsupported
 OLDEST_JAX = (0, 11, 2)
 # Where the kernel was measured faster than the portable loop.
 MEASURED_DEVICE = "NVIDIA H100"
-MOST_ROWS = {128: 512, 256: 256, 512: 128}  # by the most units
-FEWEST_STEPS = 8
+LIMITS = [(128, 512, 8), (256, 256, 16), (512, 128, 32)]  # the most units, the most rows and the fewest steps
+MOST_STAGES = 2
 
 
 class Device(NamedTuple):
@@ -38,9 +38,11 @@ def check(step: Step) -> None:
 
 
 def is_faster(step: Step, rows: int, steps: int) -> bool:
-    width = pieces.plan_recurrence(step).width
-    is_measured = any(width <= units and rows <= most for units, most in MOST_ROWS.items())
-    return is_measured and steps >= FEWEST_STEPS and device().kind.startswith(MEASURED_DEVICE)
+    plan = pieces.plan_recurrence(step)
+    is_within = any(
+        plan.width <= units and rows <= most and steps >= fewest for units, most, fewest in LIMITS
+    )
+    return is_within and len(plan.stages) <= MOST_STAGES and device().kind.startswith(MEASURED_DEVICE)
 
 
 def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:

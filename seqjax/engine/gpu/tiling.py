@@ -10,9 +10,10 @@ significant bits each: two are more exact than the TF32 of XLA's default, and th
 import dataclasses
 from typing import NamedTuple
 
-from seqjax.engine.pieces import Plan, Stage, round_up
+from seqjax.engine.pieces import Accuracy, Plan, Stage, round_up
 from seqjax.engine.step import Unsupported
 
+TERMS = {Accuracy.BFLOAT16: 1, Accuracy.DEFAULT: 2, Accuracy.HIGH: 2, Accuracy.FLOAT32: 3}
 MAX_BLOCKS = 16  # of a cluster
 SHARED_BYTES = 224 * 1024  # of a block's 227 KiB
 PADDING_BYTES = 4 * 1024  # for a stage's barriers, and to align its buffers
@@ -88,7 +89,7 @@ def candidates(plan: Plan) -> list[Tiling]:
     """The tilings that fit and have the most blocks, which is fastest. Raises `Unsupported` if none fits."""
     for units, warpgroups in [(16, 1), (32, 2)]:
         blocks = -(-plan.width // units)
-        every = [Tiling(rows, blocks, units, warpgroups, plan.accuracy.value) for rows in (8, 16)]
+        every = [Tiling(rows, blocks, units, warpgroups, TERMS[plan.accuracy]) for rows in (8, 16)]
         if found := [tiling for tiling in every if tiling.fits(plan)]:
             return found
     raise Unsupported(f"the recurrent weights of {plan.width} units do not fit in a cluster of thread blocks")
@@ -98,7 +99,8 @@ def choose(plan: Plan, rows: int, tracks: int) -> Tiling:
     """Fewer rows make a step shorter, until there are more clusters than the chip can run at once."""
 
     def time(tiling: Tiling) -> int:
-        at_once = max(PROCESSORS * (2 // tiling.warpgroups) // tiling.blocks, 1)
+        blocks_a_processor = min(max(512 // tiling.width, 1), 4)  # as many as its registers hold
+        at_once = max(PROCESSORS * blocks_a_processor // tiling.blocks, 1)
         clusters = tracks * -(-rows // tiling.rows)
         return -(-clusters // at_once) * (LATENCY + tiling.rows)
 

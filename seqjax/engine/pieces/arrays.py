@@ -1,6 +1,7 @@
 """A recurrence's operands and results in the form that a kernel reads and writes: float32, piece by piece."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqjax.engine import internals
-from seqjax.engine.cpu.graph import Vector
+from seqjax.engine.cpu.graph import Node, Product, Vector
 from seqjax.engine.loop import Loop
-from seqjax.engine.pieces.plan import Span, Stage, plan, span_of, spans_of
+from seqjax.engine.pieces.plan import Span, Stage, addends, plan, span_of, spans_of
 from seqjax.engine.step import Inputs, Outputs
 
 
@@ -76,12 +77,15 @@ def _results(loop: Loop, real: Array, carry: Sequence[Array], ys: Sequence[Array
 
 
 def _matrix(stage: Stage, shared: Sequence[Array], units: int) -> Array:
-    parts = []
-    for product in dict.fromkeys(read.detail[0] for read in stage.reads):
+    def columns(product: Product, reads: Iterable[Node]) -> Array:
         weights = shared[product.matrix.index].astype(jnp.float32)
-        spans = [span_of(read) for read in stage.reads if read.detail[0] is product]
-        parts.append(_spread(weights.mT if product.matrix.transposed else weights, spans, units, 2))
-    return _spread(jnp.concatenate(parts, 2), spans_of(stage.row), units, 1)
+        return _spread(weights.mT if product.matrix.transposed else weights, [*map(span_of, reads)], units, 2)
+
+    def of_row(row: Vector, reads: Iterable[Node]) -> Array:
+        by_product = itertools.groupby(reads, lambda read: read.detail[0])
+        return _spread(jnp.concatenate([columns(*each) for each in by_product], 2), spans_of(row), units, 1)
+
+    return jnp.concatenate([*map(of_row, stage.rows, zip(*map(addends, stage.reads), strict=True))], 1)
 
 
 def _spread(a: Array, spans: Sequence[Span], units: int, axis: int) -> Array:

@@ -7,14 +7,14 @@ depends on other units through products alone, so a kernel can divide the units 
 import dataclasses
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from seqjax.engine.cpu.graph import (
     Buffer,
+    Graph,
     Node,
     Product,
     Reduction,
@@ -37,14 +37,33 @@ class Accuracy(enum.IntEnum):
 
     BFLOAT16 = 1
     DEFAULT = 2
-    FLOAT32 = 3
+    HIGH = 3  # TF32, or three products of bfloat16
+    FLOAT32 = 4
+
+
+ACCURACIES = {
+    "BF16_BF16_F32": Accuracy.BFLOAT16,
+    None: Accuracy.DEFAULT,
+    "DEFAULT": Accuracy.DEFAULT,
+    "HIGH": Accuracy.HIGH,
+    "TF32_TF32_F32": Accuracy.HIGH,
+}
 
 
 class Stage(NamedTuple):
-    """All products of one vector, `row`, as a single product. `reads` are the pieces of its result."""
+    """Products that a kernel does as one: all those of one vector, or several that are added up.
 
-    row: Vector
+    Attributes:
+        rows: the vectors that are multiplied.
+        reads: the pieces of the result. The `addends` of each have one read for each of the vectors.
+    """
+
+    rows: Sequence[Vector]
     reads: Vector
+
+    @property
+    def row(self) -> Vector:
+        return tuple(flat(self.rows))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,23 +94,10 @@ def plan_recurrence(step: Step) -> Plan:
 def plan(step: Step) -> Plan:
     """Plans a recurrence, or raises `Unsupported`."""
     program = translate(step)
-    graph, roots = program.graph, flat([*program.carry, *program.ys])
-    rows: dict[Source, Vector] = {}
-    for source in reversed(graph.sources):  # a source comes after those that it needs
-        if isinstance(source, Reduction | Product) and _reads(roots, source):
-            if isinstance(source, Reduction):
-                raise Unsupported("the kernel has no sum, maximum or minimum over the carry's features")
-            row = source.row
-            rows[row] = row.pieces if isinstance(row, Buffer) else graph.read(row)
-            roots.extend(rows[row])
-
-    products = [source for source in graph.sources if isinstance(source, Product)]
-    stages = [
-        Stage(rows[row], sum((_reads(roots, product) for product in products if product.row is row), ()))
-        for row in graph.sources
-        if row in rows
-    ]
-    reads = Inputs(*([_reads(roots, operand) for operand in group] for group in program.operands))
+    graph, results = program.graph, flat([*program.carry, *program.ys])
+    stages: dict[tuple[Source, ...], Stage] = {}
+    nodes = _find_stages(graph, results, stages)
+    reads = Inputs(*([_reads(nodes, operand) for operand in group] for group in program.operands))
     carry = []
     for operand, old, new in zip(program.operands.carry, reads.carry, program.carry, strict=True):
         carry.append(tuple(graph.slice(graph.read(operand), at, at + n)[0] for at, n in spans_of(new)))
@@ -99,14 +105,49 @@ def plan(step: Step) -> Plan:
             raise Unsupported("the step reads its carry in other parts than it writes it")
     if len(flat([*reads.xs, *carry])) > MAX_PIECES:
         raise Unsupported(f"the step reads its inputs and its carry in more than {MAX_PIECES} parts")
-    width = max((node.width for node in ancestors(roots)), default=1)
+    width = max((node.width for node in nodes), default=1)
     accuracy = max(map(_accuracy, step.eqns), default=Accuracy.BFLOAT16)
-    return Plan(reads._replace(carry=carry), program.carry, program.ys, stages, width, accuracy)
+    return Plan(reads._replace(carry=carry), program.carry, program.ys, [*stages.values()], width, accuracy)
 
 
-def _reads(roots: Sequence[Node], source: Source) -> Vector:
-    found = (node for node in ancestors(roots) if node.op == "read" and node.detail[0] is source)
-    return tuple(sorted(found, key=span_of))
+def _find_stages(graph: Graph, pieces: Sequence[Node], stages: dict[Any, Stage]) -> set[Node]:
+    """Adds the products that `pieces` need to `stages`, by their rows. Returns the nodes on the way."""
+    sums = {node for node in ancestors(pieces) if len(addends(node)) > 1}
+    nodes = set()
+    for node in ancestors(pieces, stop=sums):
+        nodes.add(node)
+        if node.op == "read" and isinstance(node.detail[0], Reduction):
+            raise Unsupported("the kernel has no sum, maximum or minimum over the carry's features")
+        if rows := tuple(read.detail[0].row for read in addends(node)):
+            if rows not in stages:
+                vectors = [row.pieces if isinstance(row, Buffer) else graph.read(row) for row in rows]
+                nodes |= _find_stages(graph, flat(vectors), stages)
+                stages[rows] = Stage(vectors, ())
+            reads = sorted({*stages[rows].reads, node}, key=_position)
+            stages[rows] = stages[rows]._replace(reads=tuple(reads))
+    return nodes
+
+
+def addends(node: Node) -> list[Node]:
+    """The reads of products that `node` is the sum of. Empty if it is anything else."""
+    if node.op == "read":
+        return [node] * isinstance(node.detail[0], Product)
+    if node.op != "add":
+        return []
+    left, right = map(addends, node.args)
+    return left + right if left and right else []
+
+
+def _position(node: Node) -> tuple[int, int, int]:
+    """Orders the pieces of a stage's result as they lie in its matrices."""
+    product, offset = addends(node)[0].detail
+    return product.matrix.index, offset, node.serial
+
+
+def _reads(nodes: Iterable[Node], source: Source) -> Vector:
+    return tuple(
+        sorted((node for node in nodes if node.op == "read" and node.detail[0] is source), key=span_of)
+    )
 
 
 def span_of(read: Node) -> Span:
@@ -120,9 +161,6 @@ def spans_of(vector: Vector) -> list[Span]:
 def _accuracy(eqn: Any) -> Accuracy:
     if eqn.primitive.name != "dot_general" or all(atom.aval.dtype == jnp.bfloat16 for atom in eqn.invars):
         return Accuracy.BFLOAT16
-    precision, presets = eqn.params["precision"], jax.lax.DotAlgorithmPreset
-    if precision == presets.BF16_BF16_F32:
-        return Accuracy.BFLOAT16
-    each = set(precision) if isinstance(precision, tuple) and len(precision) == 2 else {precision}
-    is_default = each <= {None, jax.lax.Precision.DEFAULT, presets.DEFAULT}
-    return Accuracy.DEFAULT if is_default else Accuracy.FLOAT32
+    precision = eqn.params["precision"]
+    each = precision if isinstance(precision, tuple) else [precision]
+    return max(ACCURACIES.get(getattr(one, "name", one), Accuracy.FLOAT32) for one in each)

@@ -27,7 +27,7 @@ def is_faster(step: Step, rows: int, steps: int) -> bool:
 
 def _weight_type(plan: Plan) -> Any:
     """XLA's default on a TPU is bfloat16 operands too."""
-    return jnp.float32 if plan.accuracy == Accuracy.FLOAT32 else jnp.bfloat16
+    return jnp.float32 if plan.accuracy >= Accuracy.HIGH else jnp.bfloat16
 
 
 def _block(plan: Plan, rows: int, steps: int) -> tuple[int, int]:
