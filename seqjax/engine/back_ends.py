@@ -68,7 +68,7 @@ def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Callable[[Loop, 
         kernel.check(loop.step)
     except Unsupported:  # a derivative may use an operation, or take room, that its function did not
         return xla.run
+    if loop.insists or platform == "cpu":  # on a CPU the rival was `lax.scan`, and `choose` has settled that
+        return kernel.run
     pairs_of_tracks = -(-loop.tracks // 2)  # `is_faster` allows for two directions
-    return (
-        kernel.run if loop.insists or kernel.is_faster(loop.step, rows * pairs_of_tracks, steps) else xla.run
-    )
+    return kernel.run if kernel.is_faster(loop.step, rows * pairs_of_tracks, steps) else xla.run
