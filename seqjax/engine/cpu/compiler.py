@@ -45,7 +45,14 @@ def _optimized(text: str, target: Target) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = llvm.create_new_module_pass_manager()
+    if hasattr(passes, "add_sroa_pass"):  # all that these loops need, in a tenth of a pipeline's time
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+    else:  # llvmlite 0.44
+        passes = builder.getModulePassManager()
+    passes.run(module, builder)
     return module
 
 

@@ -99,6 +99,12 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.do(f"store {value}, {self.pointer_to(value.type)}, align 1")
 
+    def copy_from(self, source: "Value", floats: int) -> None:
+        self.code.call(BYTES, "memcpy", self.pointer_to("i8"), source.pointer_to("i8"), 4 * floats)
+
+    def zero(self, floats: Any) -> None:
+        self.code.call(BYTES, "memset", self.pointer_to("i8"), self.code.value(0, "i32"), 4 * floats)
+
     def load_atomic(self) -> "Value":
         """Like the other atomic operations, it is for 64-bit integers and orders the accesses around it."""
         return self.code.emit(INT, f"load atomic i64, {self} acquire, align 8")

@@ -15,7 +15,7 @@ from seqjax.engine.cpu.graph import Matrix, Operand, Product, Source, width_of
 from seqjax.engine.cpu.host import Target
 from seqjax.engine.cpu.ir import INT, Function, Module, Value
 from seqjax.engine.cpu.memory import Frame, Memory, padded, read_settings, stride
-from seqjax.engine.cpu.passes import copy, emit_pass, zero
+from seqjax.engine.cpu.passes import emit_pass
 from seqjax.engine.cpu.plan import Phase, Plan, Result
 from seqjax.engine.cpu.products import Multiplier, Strided
 from seqjax.engine.cpu.schedule import Schedule
@@ -34,7 +34,7 @@ def emit(program: Program, plan: Plan, residuals: int, target: Target) -> Kernel
     with module.function("prepare", *runtime.TASK) as code:
         frame = Frame(*code.parameters, program)  # type: ignore[call-arg, arg-type]
         _, parts, members, *_ = frame.settings
-        for weights in _weights(frame, program, memory, target).values():
+        for weights in _weights(frame, program, memory).values():
             packing.pack(weights, target, frame.member * parts + frame.part, parts * members)
         with code.when(frame.member.equals(0)):
             team.open_board(frame.scratch(), members)
@@ -56,13 +56,13 @@ def emit(program: Program, plan: Plan, residuals: int, target: Target) -> Kernel
     return Kernel(str(module), [runtime.launcher(), team.library(), *routines])
 
 
-def _weights(frame: Frame, program: Program, memory: Memory, target: Target) -> dict[Matrix, packing.Weights]:
+def _weights(frame: Frame, program: Program, memory: Memory) -> dict[Matrix, packing.Weights]:
     return {
         matrix: packing.Weights(
             matrix,
             stored=frame.operand(program.operands.shared[matrix.index]).start,
             packed=frame.packed() + offset,
-            in_place=(frame.settings.in_place & int(packing.can_stay_in_place(matrix, target))).differs(0),
+            in_place=frame.settings.in_place.differs(0),
         )
         for matrix, offset in memory.packed.items()
     }
@@ -89,7 +89,7 @@ class _Part:
         self.operands = {operand: frame.operand(operand) for operand in flat(program.operands)}
         self.ys = [frame.y(i, width_of(vector)) for i, vector in enumerate(program.ys)]
         self.totals = [Strided(frame.total(i), padded(total.width)) for i, total in enumerate(program.totals)]
-        self.weights, start = _weights(frame, program, memory, target), frame.scratch()
+        self.weights, start = _weights(frame, program, memory), frame.scratch()
         self.scratch = {
             source: start + offset for source, offset in memory.scratch(frame.settings)[0].items()
         }
@@ -111,19 +111,14 @@ class _Part:
             schedule.start_tile(size, lambda j: frame.order[rank(first + j)].cast("sext", INT))
             with code.range(0, size) as j:
                 for carry in self.program.operands.carry:
-                    copy(
-                        self.operands[carry].at(schedule.rows[j]),
-                        self._slot(carry, j),
-                        carry.width,
-                        self.lanes,
-                    )
+                    self._slot(carry, j).copy_from(self.operands[carry].at(schedule.rows[j]), carry.width)
                 self._zero_padding(schedule.rows[j], zeroed)
             self._return_carry(schedule.alive.get(), size, code.value(0))
             with code.while_(lambda: schedule.alive.get() > 0):
                 self._block()
         with code.when(self.has_totals.get().equals(0)):
             for total, accumulator in zip(self.program.totals, self.totals, strict=True):
-                zero(accumulator.start, total.height * accumulator.row, self.lanes)
+                accumulator.start.zero(total.height * accumulator.row)
 
     def _block(self) -> None:
         code, schedule, none = self.code, self.schedule, self.code.value(0)
@@ -145,7 +140,7 @@ class _Part:
         self.has_totals.set(1)
         with code.range(0, schedule.alive.get()) as j:
             for carry in self.program.operands.carry:
-                copy(self._slot(carry, slots + j), self._slot(carry, j), carry.width, self.lanes)
+                self._slot(carry, j).copy_from(self._slot(carry, slots + j), carry.width)
 
     def _phase(self, phase: Phase, start: Value, count: Value, step: Value) -> None:
         """Does a phase's work on `count` slots from `start` on."""
@@ -181,7 +176,7 @@ class _Part:
         with self.code.range(first, stop) as j:
             for carry in self.program.operands.carry:
                 final = self.frame.final_carry(carry).at(self.schedule.rows[j])
-                copy(self._slot(carry, slot + j), final, carry.width, self.lanes)
+                final.copy_from(self._slot(carry, slot + j), carry.width)
 
     def _zero_padding(self, row: Value, zeroed: int) -> None:
         code, steps = self.code, self.frame.steps
@@ -191,4 +186,4 @@ class _Part:
             code.when(self.frame.mask.at(token).load().equals(0)),
         ):
             for rows, vector in zip(self.ys[:zeroed], self.program.ys, strict=False):
-                zero(rows.at(token), width_of(vector), self.lanes)
+                rows.at(token).zero(width_of(vector))

@@ -98,14 +98,18 @@ class Frame:
         mask = array_at(frame, "args", MASK, "i8")
         self.rows, self.steps = mask.dims[0], mask.dims[1]
         self.mask = self._by_track(mask, 2, 1)
-        first_row = self.track % mask.dims[2] * self.rows
+        first_row = self._track_among(mask.dims[2]) * self.rows
         self.order, self.counts = (
             array_at(frame, "args", i, "i32").data + first_row for i in (ORDER, COUNTS)
         )
 
+    def _track_among(self, tracks: Value) -> Value:
+        """This track's index in an array that has all tracks, or one for all."""
+        return self.track.at_most(tracks - 1)
+
     def _by_track(self, array: Array, axis: int, width: int) -> Rows:
         tracks = array.dims[axis]
-        return Rows(array.data + self.track % tracks * width, tracks * width)
+        return Rows(array.data + self._track_among(tracks) * width, tracks * width)
 
     def operand(self, operand: Operand) -> Rows:
         array = array_at(self._frame, "args", FIRST_INPUT + flat(self._program.operands).index(operand))

@@ -42,9 +42,11 @@ class Weights(NamedTuple):
     packed: Value
     in_place: Value  # whether whole panels are read as stored, in a call too short to repay packing them
 
-
-def can_stay_in_place(matrix: Matrix, target: Target) -> bool:
-    return not matrix.transposed and not is_paired(matrix, target)
+    def panels_in_place(self, panels: Panels, target: Target) -> Any:
+        """How many of these panels are not packed."""
+        if self.matrix.transposed or is_paired(self.matrix, target):
+            return 0
+        return self.in_place.select(panels.whole, 0)
 
 
 def is_paired(matrix: Matrix, target: Target) -> bool:
@@ -67,13 +69,14 @@ def reader(start: Value, partner: int | None) -> Callable[[Any, int], Value]:
 
 def pack(weights: Weights, target: Target, share: Value, shares: Value) -> None:
     """Writes every `shares`-th panel of a matrix, each as `[depth, panel width]`."""
-    matrix, source, packed, in_place = weights
+    matrix, source, packed, _ = weights
     code, depth = source.code, packed_depth(matrix, target)
     along_depth, along_width = (1, matrix.depth) if matrix.transposed else (matrix.width, 1)
     partner = depth * along_depth if is_paired(matrix, target) else None
-    for first, number, vectors, whole in split_columns(matrix.width, target):
+    for panels in split_columns(matrix.width, target):
+        first, number, vectors, whole = panels
         stride = vectors * target.lanes
-        spans = [(in_place.select(whole, 0), whole, stride)] * (whole > 0)
+        spans = [(weights.panels_in_place(panels, target), whole, stride)] * (whole > 0)
         spans += [(whole, number, matrix.width - first - whole * stride)] * (whole < number)
         for start, stop, width in spans:
             with code.range(share + start, stop, shares) as panel:

@@ -35,14 +35,6 @@ def fill(destination: Value, width: int, max_lanes: int, vector_at: Callable[[Va
         (destination + column).store(vector_at(column, lanes))
 
 
-def copy(source: Value, destination: Value, width: int, max_lanes: int) -> None:
-    fill(destination, width, max_lanes, lambda column, lanes: (source + column).load(lanes))
-
-
-def zero(destination: Value, width: int, max_lanes: int) -> None:
-    fill(destination, width, max_lanes, lambda _, lanes: destination.code.value(0, FLOAT, lanes))
-
-
 def emit_pass(code: Function, job: Pass, locate: Locate, max_lanes: int) -> None:
     lanes, nodes = lanes_for(job.width, max_lanes), job.nodes
     reads = {node: (job.reloads[node], 0) for node in job.reloads}

@@ -90,7 +90,7 @@ class Multiplier:
 
     def by_weights(self, rows: Value, a: Strided, weights: Weights, c: Strided, backwards: Value) -> None:
         """`c = a @ weights`."""
-        matrix, in_place = weights.matrix, weights.in_place
+        matrix = weights.matrix
         paired, depth = is_paired(matrix, self.target), packed_depth(matrix, self.target)
         if paired:
             with self.code.range(0, rows) as i:
@@ -98,13 +98,14 @@ class Multiplier:
             a = a._replace(start=self.staging)
         for panels in split_columns(matrix.width, self.target):
             routine, width = Routine(panels.vectors, paired), panels.vectors * self.target.lanes
-            whole = in_place.select(panels.whole, 0)  # these are read in place, and the others packed
-            stored = weights.stored + panels.first, width, matrix.width
-            packed = weights.packed + (whole * width + panels.first) * depth, width * depth, width
-            for skipped, number, b in [(0, whole, stored), (whole, panels.number - whole, packed)]:
-                with self.code.when(number > 0):
-                    results = c.start + panels.first + skipped * width, width, c.row
-                    self._call(routine, backwards, rows, depth, number, 0, *a, 1, *b, *results)
+            skipped, results = weights.panels_in_place(panels, self.target), c.start + panels.first
+            if isinstance(skipped, Value):
+                with self.code.when(skipped > 0):
+                    b = weights.stored + panels.first, width, matrix.width
+                    self._call(routine, backwards, rows, depth, skipped, 0, *a, 1, *b, results, width, c.row)
+            b = weights.packed + (skipped * width + panels.first) * depth, width * depth, width
+            rest, results = panels.number - skipped, results + skipped * width
+            self._call(routine, backwards, rows, depth, rest, 0, *a, 1, *b, results, width, c.row)
 
     def add_outer(
         self, count: Value, a: Strided, b: Strided, c: Strided, total: Total, accumulate: Any
