@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,7 @@ from benchmarks.contenders.job import jax_job
 from benchmarks.contenders.layouts import reordered
 
 os.environ["KERAS_BACKEND"] = "jax"
+warnings.filterwarnings("ignore", ".*will therefore destroy the mask")  # every layer is passed the mask
 keras = importlib.import_module("keras")
 
 

@@ -1,6 +1,7 @@
 """PyTorch's layers: oneDNN on a CPU, cuDNN on a GPU. Ragged batches are tried packed, and reversed by row."""
 
 import itertools
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,37 +28,50 @@ def module_of(kind, layers):
     return module
 
 
-class Whole(torch.nn.Module):
-    def __init__(self, problem, packed):
-        super().__init__()
-        self.rnn, self.steps = module_of(problem.case.cell, problem.cells), problem.case.steps
-        self.lengths = torch.tensor(problem.case.lengths) if packed else None
+class Padding(NamedTuple):
+    """A batch's lengths, and for each `[time * rows]` the position that reversing its row brings there."""
 
-    def forward(self, x):
-        if self.lengths is None:
-            return self.rnn(x)[0]
-        packed, _ = self.rnn(pack_padded_sequence(x, self.lengths, enforce_sorted=False))
-        return pad_packed_sequence(packed, total_length=self.steps)[0]
+    lengths: torch.Tensor
+    mirror: torch.Tensor
+
+    @classmethod
+    def of(cls, lengths, steps):
+        t = np.arange(steps)[:, None]
+        mirror = np.where(t < lengths, lengths - 1 - t, t) * len(lengths) + np.arange(len(lengths))
+        return cls(torch.tensor(lengths), torch.tensor(mirror.ravel(), device=DEVICE))
+
+    def reverse(self, x):
+        return x.flatten(0, 1).index_select(0, self.mirror).view(x.shape)
+
+
+class Dense(torch.nn.Module):
+    def __init__(self, kind, layers, dropout=0.0):
+        super().__init__()
+        self.rnn = module_of(kind, layers)
+        self.rnn.dropout = dropout
+
+    def forward(self, x, padding):
+        return self.rnn(x)[0]
+
+
+class Packed(Dense):
+    def forward(self, x, padding):
+        packed, _ = self.rnn(pack_padded_sequence(x, padding.lengths, enforce_sorted=False))
+        return pad_packed_sequence(packed, total_length=len(x))[0]
 
 
 class Reversing(torch.nn.Module):
     """Dense one-way layers; the backward ones see each row reversed within its length."""
 
-    def __init__(self, problem):
+    def __init__(self, kind, layers, dropout=0.0):
         super().__init__()
-        case, t = problem.case, np.arange(problem.case.steps)[:, None]
-        self.rnns = torch.nn.ModuleList(
-            module_of(case.cell, [[cell]]) for cells in problem.cells for cell in cells
-        )
-        source = np.where(t < case.lengths, case.lengths - 1 - t, t) * case.rows + np.arange(case.rows)
-        self.register_buffer("source", torch.tensor(source.ravel()))
+        self.rnns = torch.nn.ModuleList(module_of(kind, [[cell]]) for cells in layers for cell in cells)
+        self.dropout = torch.nn.Dropout(dropout)
 
-    def reverse(self, x):
-        return x.flatten(0, 1).index_select(0, self.source).view(x.shape)
-
-    def forward(self, x):
-        for forward, backward in zip(self.rnns[::2], self.rnns[1::2], strict=True):
-            x = torch.cat([forward(x)[0], self.reverse(backward(self.reverse(x))[0])], -1)
+    def forward(self, x, padding):
+        for index, (forward, backward) in enumerate(zip(self.rnns[::2], self.rnns[1::2], strict=True)):
+            x = self.dropout(x) if index else x
+            x = torch.cat([forward(x)[0], padding.reverse(backward(padding.reverse(x))[0])], -1)
         return x
 
 
@@ -66,11 +80,12 @@ def job(module, problem, training, dtype=torch.float32):
     x, cotangent = (
         torch.tensor(a.swapaxes(0, 1).copy()).to(DEVICE, dtype) for a in (problem.x, problem.cotangent)
     )
+    padding = None if problem.case.lengths is None else Padding.of(problem.case.lengths, problem.case.steps)
     wanted = [x.requires_grad_(training), *module.parameters()]
 
     def run():
         with torch.inference_mode(not training):
-            ys = module(x)
+            ys = module(x, padding)
             out = (ys, *torch.autograd.grad(ys, wanted, cotangent)) if training else (ys,)
         if DEVICE == "cuda":
             torch.cuda.synchronize()
@@ -93,9 +108,7 @@ def jobs(problem, training, dtype=torch.float32):
     case = problem.case
     if DEVICE is None or case.cell not in STANDARD or not case.padding.keys() <= {"lengths"}:
         return {}
-    modules = {} if case.lengths is None else {"packed": Whole(problem, packed=True)}
-    if case.lengths is not None and case.bidirectional:
-        modules["reversed"] = Reversing(problem)
-    else:
-        modules["dense"] = Whole(problem, packed=False)
-    return {name: job(module, problem, training, dtype) for name, module in modules.items()}
+    ways = {"dense": Dense}
+    if case.lengths is not None:
+        ways = {"packed": Packed} | ({"reversed": Reversing} if case.bidirectional else ways)
+    return {name: job(way(case.cell, problem.cells), problem, training, dtype) for name, way in ways.items()}

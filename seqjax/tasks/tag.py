@@ -122,17 +122,9 @@ def learning_sets(
 def learn(
     training: list[Sentence], validation: list[Sentence], options: Options, folder: Run
 ) -> tuple[Tagger, dict]:
-    words, tags = [w for s in training for w in s.words], [tag for s in training for tag in s.tags]
-    fine_tags = [tag and outer_parts(tag) for s in training for tag in s.fine_tags]
-    settings: dict[str, Any] = {
-        **vocabularies(words),
-        "tags": Vocabulary.build(filter(None, tags), unknown=None),
-        "fine_tags": Vocabulary.build(filter(None, fine_tags), max_size=MOST_FINE_TAGS),
-        **SIZES,
-    }
+    settings, labels = settings_and_labels(training)
     tagger = Tagger(**settings, rngs=nnx.Rngs(options.seed))
     corpus, held_out = (tagger.encode([s.words for s in part]) for part in (training, validation))
-    labels = np.stack([label_ids(tags, tagger.tags), label_ids(fine_tags, tagger.fine_tags)])
 
     def batches(epoch: int) -> list[Batch]:
         shuffled = corpus.training_batches(np.random.default_rng([options.seed, epoch]))
@@ -141,11 +133,26 @@ def learn(
     def validate(tagger: Tagger) -> float | None:
         return accuracy(tagger.predict(held_out), validation)
 
-    epochs = options.epochs or default_epochs(len(words))
+    epochs = options.epochs or default_epochs(len(corpus.text))
     schedule = train.warmup_then_decay(LEARNING_RATE, steps=epochs * len(batches(0)))
     optimizer = optax.adamw(schedule, b2=0.98, weight_decay=WEIGHT_DECAY)
     recipe = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
     return tagger, folder.fit("tagger", tagger, settings, loss, batches, **recipe)
+
+
+def settings_and_labels(training: list[Sentence]) -> tuple[dict[str, Any], np.ndarray]:
+    """The arguments of a `Tagger` for these sentences, and the ids of each running word's tag and fine tag."""
+    words, tags = [w for s in training for w in s.words], [tag for s in training for tag in s.tags]
+    fine_tags = [tag and outer_parts(tag) for s in training for tag in s.fine_tags]
+    settings: dict[str, Any] = {
+        **vocabularies(words),
+        "tags": Vocabulary.build(filter(None, tags), unknown=None),
+        "fine_tags": Vocabulary.build(filter(None, fine_tags), max_size=MOST_FINE_TAGS),
+        **SIZES,
+    }
+    return settings, np.stack(
+        [label_ids(tags, settings["tags"]), label_ids(fine_tags, settings["fine_tags"])]
+    )
 
 
 def default_epochs(words: int) -> int:

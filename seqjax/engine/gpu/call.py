@@ -12,10 +12,20 @@ from seqjax.engine.loop import Loop
 from seqjax.engine.step import Inputs, Outputs, Step, Unsupported
 
 OLDEST_JAX = (0, 11, 2)
-# Where the kernel was measured faster than the portable loop.
 MEASURED_DEVICE = "NVIDIA H100"
-LIMITS = [(128, 512, 8), (256, 256, 16), (512, 128, 32)]  # the most units, the most rows and the fewest steps
 MOST_STAGES = 2
+
+
+class Region(NamedTuple):
+    """Sizes at which the kernel was measured faster than the portable loop."""
+
+    most_units: int
+    most_rows: int
+    fewest_steps: int
+    fewest_gates: int = 0
+
+
+REGIONS = [Region(128, 512, 8), Region(256, 256, 16), Region(512, 128, 64, fewest_gates=3)]
 
 
 class Device(NamedTuple):
@@ -39,8 +49,10 @@ def check(step: Step) -> None:
 
 def is_faster(step: Step, rows: int, steps: int) -> bool:
     plan = pieces.plan_recurrence(step)
+    gates = max((len(stage.row) * len(stage.reads) for stage in plan.stages), default=0)
     is_within = any(
-        plan.width <= units and rows <= most and steps >= fewest for units, most, fewest in LIMITS
+        plan.width <= most_units and rows <= most_rows and steps >= fewest_steps and gates >= fewest_gates
+        for most_units, most_rows, fewest_steps, fewest_gates in REGIONS
     )
     return is_within and len(plan.stages) <= MOST_STAGES and device().kind.startswith(MEASURED_DEVICE)
 
