@@ -23,7 +23,12 @@ from seqjax.engine.xla import scan
 has_gpu_kernel = pytest.mark.skipif(jax.__version_info__ < gpu.OLDEST_JAX, reason="needs jax 0.11.2")
 PLATFORMS = [pytest.param("cuda", marks=has_gpu_kernel), "tpu"]
 KERNEL_CALL = {"cuda": "custom_call @mosaic_gpu", "tpu": "custom_call @tpu_custom_call"}
-pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_cpu(on_cpu):
+    with jax.default_matmul_precision(None):
+        yield
 
 
 @pytest.fixture

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import random_steps
 from flax import nnx
 from support import CELLS, assert_close, make_cell, noise
 
 import seqjax
+from seqjax.engine import gpu
 from seqjax.engine.gpu import call
 
 pytestmark = pytest.mark.skipif(
@@ -63,6 +65,13 @@ def test_the_highest_precision_matches_lax_scan(name, rows, steps, units):
     cells, (xs, options) = pair(name, units), ragged(rows, steps)
     got, want = (gradient(each, cells, xs, **options)(cells, xs) for each in ("fused", "scan"))
     assert_close(got, want, 2e-5)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_steps(seed, monkeypatch):
+    """The kernel takes about half of them, and the portable loop the rest."""
+    monkeypatch.setattr(gpu, "is_faster", lambda *_: True)
+    random_steps.check(seed, [None])
 
 
 def largest_error(got, want):
