@@ -111,6 +111,19 @@ def test_nan_in_real_data_stays_in_its_row(units):
         assert np.flatnonzero(np.isnan(a).any((1, 2))).tolist() == [4]
 
 
+def test_the_kernel_runs_under_shard_map():
+    cells, xs = pair("gru", 40), noise(4, 9, 7)
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+
+    def loss(cells, xs, implementation="fused"):
+        return jnp.sin(seqjax.bidirectional(*cells, None, xs, implementation=implementation)[1]).sum(0)
+
+    spread = jax.shard_map(loss, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
+    compiled = jax.jit(jax.grad(lambda *args: spread(*args).sum())).lower(cells, xs).compile()
+    assert "mosaic_gpu" in compiled.as_text()
+    assert_close(compiled(cells, xs), jax.grad(lambda cells: loss(cells, xs, "scan").sum())(cells))
+
+
 FUNCTIONS = {
     jax.nn.sigmoid: lambda x: 1 / (1 + np.exp(-x)),
     jax.nn.softplus: lambda x: np.logaddexp(x, 0),

@@ -12,7 +12,7 @@ from seqjax.engine.loop import Loop
 from seqjax.engine.step import Inputs, Outputs, Step, Unsupported
 
 OLDEST_JAX = (0, 11, 2)
-MEASURED_DEVICE = "NVIDIA H100"
+MEASURED_DEVICE = "NVIDIA H100 80GB HBM3"  # a slice of it has another name, and no room for large clusters
 MOST_STAGES = 2
 
 
@@ -54,7 +54,7 @@ def is_faster(step: Step, rows: int, steps: int) -> bool:
         plan.width <= most_units and rows <= most_rows and steps >= fewest_steps and gates >= fewest_gates
         for most_units, most_rows, fewest_steps, fewest_gates in REGIONS
     )
-    return is_within and len(plan.stages) <= MOST_STAGES and device().kind.startswith(MEASURED_DEVICE)
+    return is_within and len(plan.stages) <= MOST_STAGES and device().kind == MEASURED_DEVICE
 
 
 def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:

@@ -70,9 +70,13 @@ class Mailbox:
         return {"arrived": plgpu.SMEM((2,), jnp.int32), "free": free}
 
     def open(self) -> None:
-        plgpu.inline_mgpu(arg_types=[plgpu.RefType()])(
-            lambda _, arrived: inline_ptx(_INITIALIZE, memref_ptr(arrived), convergent=True)
-        )(self.arrived)
+        """Sets up `arrived`, and waits until every block has."""
+
+        @plgpu.inline_mgpu(arg_types=[plgpu.RefType()])
+        def initialize(_: Any, arrived: Any) -> None:
+            inline_ptx(_INITIALIZE, memref_ptr(arrived), convergent=True)
+
+        initialize(self.arrived)
 
     def gather(self, buffer: Any, transforms: tuple[Any, ...]) -> None:
         """Starts to copy this block's slot to the same place in every other block."""

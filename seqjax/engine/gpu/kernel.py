@@ -28,18 +28,16 @@ def call(plan: Plan, tiling: Tiling, steps: int, operands: Operands) -> tuple[li
     weights = [
         products.packed(matrix, stage, tiling) for matrix, stage in zip(matrices, plan.stages, strict=True)
     ]
-    operands = Operands(reverse, real, inputs._replace(shared=shared), weights)
-    leaves = jax.tree.leaves(operands)
+    arrays, structure = jax.tree.flatten(Operands(reverse, real, inputs._replace(shared=shared), weights))
     shapes = [a.shape for a in inputs.carry] + [(tracks, steps, rows, len(y) * tiling.width) for y in plan.ys]
+    scratch = [products.scratch(stage, tiling, tiling.register_terms(plan)) for stage in plan.stages]
+
+    def carry_and_ys(results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return list(results[: len(plan.carry)]), list(results[len(plan.carry) :])
 
     def seqjax_recurrence(*refs: Any, scratch: Sequence[Any]) -> None:
-        sources, results = (
-            jax.tree.unflatten(jax.tree.structure(operands), refs[: len(leaves)]),
-            refs[len(leaves) :],
-        )
-        _run_tile(
-            plan, tiling, steps, sources, results[: len(plan.carry)], results[len(plan.carry) :], scratch
-        )
+        sources = jax.tree.unflatten(structure, refs[: len(arrays)])
+        _run_tile(plan, tiling, steps, sources, *carry_and_ys(refs[len(arrays) :]), scratch)
 
     grid = {"track": tracks, "tile": -(-rows // tiling.rows)}
     together = {cluster.AXIS: tiling.blocks}
@@ -48,20 +46,19 @@ def call(plan: Plan, tiling: Tiling, steps: int, operands: Operands) -> tuple[li
     results = plgpu.kernel(
         seqjax_recurrence,
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
-        scratch_types={
-            "scratch": [products.scratch(s, tiling, tiling.register_terms(plan)) for s in plan.stages]
-        },
+        scratch_types={"scratch": scratch},
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         cluster=tuple(together.values()),
         cluster_names=tuple(together),
         num_threads=tiling.warpgroups,
         thread_name=products.WARPGROUP_AXIS,
+        # `Multiplier` places its own barriers, and nothing else in shared memory needs any.
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
         ),
-    )(*leaves)
-    return list(results[: len(plan.carry)]), list(results[len(plan.carry) :])
+    )(*arrays)
+    return carry_and_ys(results)
 
 
 class _Tile:
@@ -73,9 +70,8 @@ class _Tile:
         self.track, self.block = jax.lax.axis_index("track"), jax.lax.axis_index(cluster.AXIS)
         self.first_unit = self.block * tiling.units + jax.lax.axis_index(products.WARPGROUP_AXIS) * units
         # The last tile overlaps the one before it, and writes the same values there.
-        self.rows = pl.ds(
-            jnp.minimum(jax.lax.axis_index("tile") * tiling.rows, rows - tiling.rows), tiling.rows
-        )
+        first_row = jnp.minimum(jax.lax.axis_index("tile") * tiling.rows, rows - tiling.rows)
+        self.rows = pl.ds(first_row, tiling.rows)
 
     def of_track(self, ref: Any) -> Any:
         return ref.at[self.track if ref.shape[0] > 1 else 0]
@@ -93,7 +89,7 @@ class _Tile:
 
     def store(self, refs: Sequence[Any], values: Sequence[Array], *time: Array) -> None:
         for window, value in zip(self.windows(refs, *time), values, strict=True):
-            window[...] = value
+            products.store(window, value)
 
     def load_flags(self, ref: Any, time: Array) -> Array:
         flags = products.load(self.of_track(ref).at[time, self.rows], products.LAYOUT.reduce(0))
@@ -132,7 +128,7 @@ def _run_tile(
     def step(count: Array, state: Any) -> Any:
         carry, (xs, flags), last_ys = state
 
-        @functools.cache
+        @functools.cache  # it runs once: while the last product waits, or else at the end
         def transfer() -> Any:
             upcoming = load_step(count + 1)
             tile.store(ys, last_ys, time_of(count - 1))  # the first step's are zeros, soon overwritten

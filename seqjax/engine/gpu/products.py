@@ -34,6 +34,14 @@ def load(ref: Any, layout: Any = LAYOUT) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]
 
 
+def store(ref: Any, value: Array) -> None:
+    """To global memory. From jax 0.12, an assignment there must fill whole cache lines."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
 def packed(matrix: Array, stage: Stage, tiling: Tiling) -> Array:
     """A stage's weights as bfloat16 `[G, blocks, terms, height, depth]`."""
     gathers, height, depth = tiling.shape(stage)
