@@ -99,7 +99,7 @@ def register_rules(
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch
-    pe.dce_rules[primitive] = dead_code
+    pe.dce_rules[primitive] = lambda used, *rest: dead_code(used, rest[-1])  # jax 0.12 passes more between
 
 
 def register_lowering(primitive: Primitive, choose: Callable[..., Callable], platform: str | None) -> None:

@@ -54,6 +54,10 @@ def routine_module(routine: Routine, target: Target) -> str:
             cells = [(r, v) for r in range(height) for v in range(vectors)]
             sums = {cell: code.variable(code.value(0, FLOAT, lanes)) for cell in cells}
             a_rows = [a + a_row * r for r in range(height)]
+            results = {(r, v): c + c_row * r + v * lanes for r, v in cells}
+            with code.when(accumulate.differs(0)):
+                for result in results.values():
+                    code.prefetch(result, write=True)
             with code.range(0, depth) as k:
                 b_now, a_offset = b + k * b_depth, k * a_depth
                 weights = [(b_now + v * lanes).load(lanes) for v in range(vectors)]
@@ -61,7 +65,6 @@ def routine_module(routine: Routine, target: Target) -> str:
                     x = a_rows[r][a_offset].splat(lanes)
                     for v in range(vectors):
                         sums[r, v].set(routine.multiply_add(x, weights[v], sums[r, v].get()))
-            results = {(r, v): c + c_row * r + v * lanes for r, v in cells}
             with code.when(accumulate.differs(0)):
                 for cell in cells:
                     sums[cell].add(results[cell].load(lanes))
