@@ -168,8 +168,9 @@ def write(results, folder):
     results = {suite: result for suite, result in results.items() if result["rows"]}
     parts = [
         "# Benchmarks\n",
-        f"Written by `python -m benchmarks` on {next(iter(results.values()))['machine']}. [Speed](speed.md) gives the "
-        "method. A case is (batch, steps, inputs, hidden units), and its times are in milliseconds.\n",
+        f"Written by `python -m benchmarks` on {next(iter(results.values()))['machine']}.\n"
+        "[Speed](speed.md) gives the method.\n"
+        "A case is (batch, steps, inputs, hidden units), and its times are in milliseconds.\n",
         summary(results),
         "![Speed over the fastest peer](benchmarks.png)\n",
     ]

@@ -79,6 +79,7 @@ def gru(**options):
             ),
             "one shape",
         ),
+        (lambda: gru()(XS, lengths=2), "got a single one"),
         (lambda: seqjax.pool(XS, "sum"), "mode must be one of"),
         (lambda: seqjax.pool(XS, "final"), "needs `bidirectional=True` or `False`"),
         (

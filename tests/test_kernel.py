@@ -229,3 +229,35 @@ def test_bfloat16_products_are_a_choice(inputs, hidden):
     assert_close(got, expected, 2e-2)
     is_exact = np.allclose(got[1][1], expected[1][1], atol=1e-5)
     assert is_exact != host.host_target().bfloat16
+
+
+@pytest.mark.parametrize(
+    "idiom",
+    [
+        lambda x: x**2.0 + x**3.0 + abs(x) ** 1.5,
+        lambda x: x * jnp.where(x > 0, 1, 0),
+        lambda x: x * (1 - (x > 0)),
+        lambda x: jnp.clip(x, -0.5, 0.5),
+    ],
+)
+def test_common_idioms_stay_on_the_kernel(idiom):
+    xs = jnp.asarray(noise(3, 20)).at[0, 0].set(0)
+    fused = jax.value_and_grad(lambda xs: seqjax.scan(lambda c, x: (c, idiom(x)), (), xs)[1].sum())
+    assert kernels_and_loops(fused, xs)[1] == 0
+    assert_close(fused(xs), jax.value_and_grad(lambda xs: idiom(xs).sum())(xs))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: jnp.dot(x > 0, x > 0),
+        lambda x: (x * 10).astype(jnp.int32),
+        lambda x: (x > 0).astype(jnp.uint8) - 2,
+        lambda x: (x > 0) + 2**24 - 2**24,
+        lambda x: x.astype(jnp.float16),
+    ],
+)
+def test_arithmetic_that_float32_cannot_stand_in_for(step):
+    xs = jnp.asarray(noise(3, 20))
+    _, ys = seqjax.scan(lambda c, x: (c, step(x).astype(jnp.float32)), (), xs)
+    assert_close(ys, jax.vmap(step)(xs), 0)

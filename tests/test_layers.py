@@ -1,5 +1,7 @@
 """Bidirectional layers, stacks, streaming, pooling and the NNX modules."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -167,3 +169,40 @@ def test_pooling_reads_only_real_steps(mode):
     assert_close(pooled, expected)
     assert_close(gradient.sum(1), mask.any(1)[:, None] * np.ones(2))
     assert not gradient[~mask].any()
+
+
+def test_a_stack_keeps_its_batch_axes_when_a_layer_returns_scalars(implementation):
+    layers, start = [lambda h, x: add(h, x.sum()), add], [jnp.zeros(2)] * 2
+    _, ys = seqjax.stack(layers, start, jnp.ones((2, 3, 4)), implementation=implementation)
+    assert ys.tolist() == [[4, 12, 24]] * 2
+
+
+def test_streaming_integer_tokens():
+    embed = lambda h, token: add(h, jnp.array([1.0, 10])[token])  # noqa: E731
+    assert seqjax.stack_step([embed], [jnp.ones(2)], jnp.array([1, 0]), batch_ndim=1)[1].tolist() == [11, 2]
+
+
+def test_recurrent_keeps_every_leaf_and_variable_of_a_pytree():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Awkward:
+        w: dict
+        w_x: jax.Array
+        train: jax.Array
+        offset: nnx.BatchStat
+
+        def __call__(self, h, x):
+            return add(h, x * (self.w["x"] + self.w_x + self.train) + self.offset[...])
+
+    model = seqjax.nn.Recurrent(
+        Awkward({"x": jnp.ones(1)}, jnp.full(1, 2.0), jnp.full(1, 4.0), nnx.BatchStat(jnp.full(1, 8.0)))
+    )
+    model.train()
+    assert model(jnp.ones((1, 1)), initial_carry=[jnp.zeros(1)]).item() == 15
+    assert model.step([jnp.zeros(1)], jnp.ones(1))[1].item() == 15
+    assert len(jax.tree.leaves(nnx.state(model, nnx.Param))) == 3
+
+
+def test_pooling_booleans_and_complex_numbers():
+    assert seqjax.pool(jnp.array([False, True]), "max", lengths=1).item() is False
+    assert seqjax.pool(jnp.array([1j, 3j, 9]), "mean", lengths=2).item() == 2j

@@ -146,3 +146,40 @@ def test_packed_sequences_have_the_gradients_of_separate_ones(implementation):
     packed = functools.partial(loss, segment_ids=[0, 0, 0, 1, 1, 1, 1], implementation=implementation)
     separate = lambda cells, xs: sum(loss(cells, part, implementation="scan") for part in (xs[:3], xs[3:]))  # noqa: E731
     assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(cells, xs) for f in (packed, separate)))
+
+
+def test_an_initial_carry_never_sees_an_empty_row(scan):
+    class StartsFromInput:
+        __call__ = staticmethod(add)
+
+        def __init__(self, start):
+            self.initial_carry = start
+
+    def finals(start, w):
+        cell = StartsFromInput(functools.partial(start, w))
+        carry, _ = scan(cell, None, jnp.array([[2.0, 9], [9, 9]]), lengths=[1, 0])
+        return carry.sum(), carry
+
+    run = jax.grad(finals, 1, has_aux=True)
+    assert_close(run(lambda w, x: w * jnp.log(x), 1.0), (np.log(2), np.array([2 + np.log(2), 0])))
+    assert_close(run(lambda w, x: w + 0 * x, 5.0), (2, np.array([7, 5])))
+
+
+def test_segment_ids_of_64_bits(scan):
+    assert scan(add, 0.0, jnp.ones(3), segment_ids=np.array([1, 1, 1 + 2**32]))[1].tolist() == [1, 2, 1]
+
+
+def test_a_key_in_the_carry_runs_on_through_segments():
+    def draw(key, _):
+        key, now = jax.random.split(key)
+        return key, jax.random.normal(now)
+
+    _, ys = seqjax.scan(draw, jax.random.key(0), jnp.ones(4), segment_ids=[0, 1, 2, 3])
+    assert len(set(ys.tolist())) == 4
+
+
+def test_narrow_weights_get_gradients_summed_in_float32(scan):
+    def total(w):
+        return scan(lambda h, x: add(h, x * w.astype(jnp.float32)), 0.0, jnp.ones(1024))[0]
+
+    assert jax.grad(total)(jnp.bfloat16(1)) == 1024

@@ -1,5 +1,6 @@
 """What `scan` promises about axes, the step, types and the choice of implementation."""
 
+import functools
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from support import add, assert_close, make_cell, noise
 
 import seqjax
@@ -173,3 +174,10 @@ def test_the_core_loads_neither_flax_nor_llvm():
         "import sys, seqjax; seqjax.scan, seqjax.LSTMCell; print({'flax', 'llvmlite'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_bound_linen_cells_run_unchanged(implementation):
+    cell, xs, start = linen.GRUCell(4), jnp.asarray(noise(5, 3)), jnp.zeros(4)
+    variables = cell.init(jax.random.key(0), start, xs[0])
+    expected = jax.lax.scan(functools.partial(cell.apply, variables), start, xs)
+    assert_close(seqjax.scan(cell.bind(variables), None, xs, implementation=implementation), expected)

@@ -108,7 +108,12 @@ def test_linear_transpose(implementation):
 
 def test_eager_modes(implementation):
     f = grad(functools.partial(scanned, implementation))
-    for mode in (jax.disable_jit(), jax.debug_nans(True), jax.checking_leaks()):
+    cell = make_cell("gru", 2, 13)  # of a size that nothing has traced yet
+    with jax.checking_leaks():
+        jax.grad(lambda cell: seqjax.scan(cell, None, noise(3, 2), implementation=implementation)[0].sum())(
+            cell
+        )
+    for mode in (jax.disable_jit(), jax.debug_nans(True)):
         with mode:
             assert_close(f(*arguments()), expected("grad"))
 
@@ -213,3 +218,26 @@ def test_shard_map_over_parameters_with_segments(name, implementation):
     each = jax.vmap(jax.value_and_grad(functools.partial(loss, implementation)))
     spread = jax.shard_map(each, mesh=mesh, in_specs=jax.P("model"), out_specs=jax.P("model"))
     assert_close(jax.jit(spread)(cells), jax.vmap(jax.value_and_grad(functools.partial(loss, "scan")))(cells))
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("mapped_outside", [False, True])
+def test_explicit_mesh_with_segments_and_a_carry_from_the_host(mapped_outside, implementation):
+    mesh, _, (cell, xs, lengths) = sharded(AxisType.Explicit)
+    ids, start = np.tile([0, 0, 1], (4, 1)), seqjax.LSTMState(noise(4, 3), noise(4, 3, seed=1))
+
+    def run(implementation, cell, xs, lengths):
+        scan = functools.partial(seqjax.scan, cell, implementation=implementation)
+        if mapped_outside:
+            return jax.vmap(lambda x, n: scan(None, x, lengths=n, segment_ids=ids[0]))(xs, lengths)
+        return scan(start, xs, lengths=lengths, segment_ids=ids)
+
+    want = run("scan", *arguments())
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(functools.partial(run, implementation))(cell, xs, lengths), want)
+
+
+def test_vmap_over_no_parameters(implementation):
+    cells = jax.tree.map(lambda a: jnp.zeros((0, *a.shape)), make_cell("gru", 2, 3))
+    ys = jax.vmap(lambda cell: seqjax.scan(cell, None, noise(4, 2), implementation=implementation)[1])(cells)
+    assert ys.shape == (0, 4, 3)

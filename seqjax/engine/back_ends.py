@@ -61,7 +61,8 @@ def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Callable[[Loop, 
     They differ from those that `choose` saw under `vmap`, or if the operands are not on the default device.
     """
     rows, steps, _ = ctx.avals_in[0].shape
-    if platform is None or not loop.use_kernel or internals.needs_portable_code(ctx) or not rows * steps:
+    is_empty = not rows * steps * loop.tracks
+    if platform is None or not loop.use_kernel or internals.needs_portable_code(ctx) or is_empty:
         return xla.run
     kernel = KERNELS[platform]
     try:

@@ -43,13 +43,8 @@ class Closure:
         code, types = self.code, [var.aval for var in self.code.jaxpr.invars]
         flat = jaxprs.trace_flat(lambda *args: jaxprs.call(code.jaxpr, [*self.consts, *args]), types, ["jit"])
         jaxpr = flat.jaxpr
-        impure = [var for eqn in jaxpr.eqns if eqn.effects for var in eqn.outvars]
-        varies = jaxprs.dependents(jaxpr.eqns, [*jaxpr.invars, *impure])
-        later = [eqn for eqn in jaxpr.eqns if eqn.effects or not varies.isdisjoint(eqn.outvars)]
-        read = jaxprs.variables([*jaxpr.outvars, *(atom for eqn in later for atom in eqn.invars)])
-        shared = [var for var in read if var not in varies]
-        consts = dict(zip(jaxpr.constvars, flat.consts, strict=True))
-        values = jaxprs.evaluate(jaxprs.needed(jaxpr.eqns, shared)[0], consts, shared)
+        prelude, shared, later = jaxprs.split_invariant(jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
+        values = jaxprs.evaluate(prelude, dict(zip(jaxpr.constvars, flat.consts, strict=True)), shared)
         known = dict(zip(shared, map(change, values), strict=True))
 
         def changed(*args: Any) -> Any:
@@ -57,6 +52,11 @@ class Closure:
             return code.out_tree.unflatten(jaxprs.evaluate(later, known | given, jaxpr.outvars))
 
         return changed
+
+    @property
+    def reads_arguments(self) -> bool:
+        jaxpr = self.code.jaxpr
+        return not jaxprs.dependents(jaxpr.eqns, jaxpr.invars).isdisjoint(jaxprs.variables(jaxpr.outvars))
 
     @property
     def out_avals(self) -> Any:

@@ -54,20 +54,25 @@ def _staged(step: Closure, carry: Any, context: Any) -> tuple[Step, Callable[[Se
 
 
 def has_ordinary_arrays(tree: Any) -> bool:
-    """Whether no array is empty, of symbolic shape or sharded explicitly. Those are left to `lax.scan`."""
-    types = map(jax.typeof, jax.tree.leaves(tree))
-    return all(not any(t.sharding.spec) and all(isinstance(n, int) and n for n in t.shape) for t in types)
+    """Whether no array is empty, of symbolic shape or on an explicit mesh. Those are left to `lax.scan`.
+
+    The mesh counts even where these arrays are whole, since `vmap` hides the sharding of its axis.
+    """
+    types = [jax.typeof(a) for a in jax.tree.leaves(tree)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types)]
+    is_sharded = any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.explicit_axes)
+    return not is_sharded and all(isinstance(n, int) and n for aval in types for n in aval.shape)
 
 
 def _check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
     """Raises `Unsupported` unless the engine can run this step on these operands. `carry` may be types."""
     if not has_ordinary_arrays((step, xs, context)):
-        raise Unsupported("an operand is empty, has a symbolic shape or is sharded explicitly")
+        raise Unsupported("an operand is empty, has a symbolic shape or is on an explicit mesh")
     if step.code.jaxpr.effects:
         raise Unsupported("the step has side effects or collectives")
     staged, _ = _staged(step, carry, context)
-    if not all(aval.size and not any(aval.sharding.spec) for aval in avals(flat(staged.outputs))):
-        raise Unsupported("the carry or an output is empty or sharded explicitly")
+    if not all(aval.size for aval in avals(flat(staged.outputs))):
+        raise Unsupported("the carry or an output is empty")
     if len({internals.varying_axes([aval]) for aval in avals(flat(staged.inputs))}) > 1:
         raise Unsupported("a value that the step closes over varies over other mesh axes than its inputs")
     for eqn in staged.eqns:

@@ -58,6 +58,18 @@ def dependents(eqns: Iterable[Equation], seeds: Iterable[Var]) -> set[Var]:
     return found
 
 
+def split_invariant(
+    eqns: Sequence[Equation], arguments: Iterable[Var], outputs: Iterable[Atom]
+) -> tuple[list[Equation], list[Var], list[Equation]]:
+    """Splits off what no argument or side effect touches: its equations, its results, and the rest."""
+    impure = [var for eqn in eqns if eqn.effects for var in eqn.outvars]
+    varies = dependents(eqns, [*arguments, *impure])
+    rest = [eqn for eqn in eqns if eqn.effects or not varies.isdisjoint(eqn.outvars)]
+    read = variables([*outputs, *(atom for eqn in rest for atom in eqn.invars)])
+    invariant = [var for var in read if var not in varies]
+    return needed(eqns, invariant)[0], invariant, rest
+
+
 def needed(
     eqns: Sequence[Equation], outputs: Iterable[Atom], given: Container[Var] = ()
 ) -> tuple[list[Equation], list[Var]]:

@@ -19,6 +19,7 @@ loop_p = internals.Primitive("seqjax_loop")
 loop_p.multiple_results = True
 TRACK_AXIS = Inputs(shared=0, context=1, carry=1, xs=2)  # type: ignore[arg-type]
 OUTPUT_TRACK_AXIS = Outputs(carry=1, ys=2, totals=0)  # type: ignore[arg-type]
+Batched = tuple[list[Array], list[int]]  # results, and the mapped axis of each
 
 
 def run(loop: Loop, mask: Array, inputs: Inputs) -> Outputs:
@@ -102,30 +103,45 @@ def _sum_tracks(y: Array) -> Array:
     return y[:, :, :1] + y[:, :, 1:] if y.shape[2] == 2 else y.sum(2, keepdims=True)
 
 
-def _batch(args: Sequence[Array], axes: Sequence[int | None], *, loop: Loop) -> tuple[list[Array], list[int]]:
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, loop: Loop) -> Batched:
     """Maps over data by adding rows. Where the weights or their gradients differ too, it adds tracks."""
     size = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
-    inputs, outputs = loop.step.inputs, loop.step.outputs
-    as_rows = not outputs.totals and all(axis is None for axis in axes[1 : 1 + len(inputs.shared)])
+    shared_axes = axes[1 : 1 + len(loop.step.inputs.shared)]
+    differs_in_weights = loop.step.outputs.totals or any(axis is not None for axis in shared_axes)
+    return (_as_more_tracks if differs_in_weights else _as_more_rows)(args, axes, size, loop)
+
+
+def _as_more_rows(args: Sequence[Array], axes: Sequence[int | None], size: int, loop: Loop) -> Batched:
+    is_shared = [False, *_each(loop.step.inputs, [True, False, False, False])]
+    rows = args[0].shape[1 if axes[0] == 0 else 0]
+    operands = (
+        a if shared else _merge_axis(a, axis, 0, (size, rows))
+        for a, axis, shared in zip(args, axes, is_shared, strict=True)
+    )
+    results = loop_p.bind(*operands, loop=loop)
+    return [a.reshape(size, rows, *a.shape[1:]) for a in results], [0] * len(results)
+
+
+def _as_more_tracks(args: Sequence[Array], axes: Sequence[int | None], size: int, loop: Loop) -> Batched:
+    sizes = size, loop.tracks
 
     def merged(a: Array, axis: int | None, track_axis: int) -> Array:
-        is_shared = track_axis == 0
-        if axis is None and (is_shared if as_rows else track_axis == 2 and a.shape[2] == 1):
-            return a
-        into = 0 if as_rows else track_axis
-        a = jnp.expand_dims(a, into) if axis is None else jnp.moveaxis(a, axis, into)
-        sizes = (size, a.shape[1] if as_rows else loop.tracks)
-        a = jnp.broadcast_to(a, (*a.shape[:into], *sizes, *a.shape[into + 2 :]))
-        return jax.lax.collapse(a, into, into + 2)
+        serves_all_tracks = axis is None and track_axis == TRACK_AXIS.xs and a.shape[track_axis] == 1
+        return a if serves_all_tracks else _merge_axis(a, axis, track_axis, sizes)
 
-    operands = map(merged, args, axes, [2, *_each(inputs, TRACK_AXIS)])
-    wider = loop if as_rows else dataclasses.replace(loop, reverse=loop.reverse * size)
-    results = loop_p.bind(*operands, loop=wider)
-    out_axes = [0] * len(results) if as_rows else _each(outputs, OUTPUT_TRACK_AXIS)
-    rows = args[0].shape[1 if axes[0] == 0 else 0]
-    sizes = (size, rows if as_rows else loop.tracks)
+    operands = map(merged, args, axes, [2, *_each(loop.step.inputs, TRACK_AXIS)])
+    results = loop_p.bind(*operands, loop=dataclasses.replace(loop, reverse=loop.reverse * size))
+    out_axes = _each(loop.step.outputs, OUTPUT_TRACK_AXIS)
     pairs = zip(results, out_axes, strict=True)
     return [a.reshape(*a.shape[:axis], *sizes, *a.shape[axis + 1 :]) for a, axis in pairs], out_axes
+
+
+def _merge_axis(a: Array, mapped: int | None, into: int, sizes: tuple[int, int]) -> Array:
+    """Merges the mapped axis into another, after broadcasting the two to `sizes`."""
+    a = jnp.expand_dims(a, into) if mapped is None else jnp.moveaxis(a, mapped, into)
+    return jax.lax.collapse(
+        jnp.broadcast_to(a, (*a.shape[:into], *sizes, *a.shape[into + 2 :])), into, into + 2
+    )
 
 
 def _drop_dead_code(used: list[bool], eqn: Equation) -> tuple[list[bool], Equation | None]:

@@ -87,16 +87,17 @@ class Step:
 
 def trace(fun: Callable[[Inputs], Outputs], types: Inputs, inline: Collection[str] = ("jit",)) -> Step:
     """Traces `fun` on one row's array types."""
-    results = []
+    sizes: list[Any] = []
 
     def flat_fun(*args: Any) -> list[Any]:
-        results.append(fun(regroup(args, types)))
-        return flat(results[0])
+        outputs = fun(regroup(args, types))
+        sizes[:] = (range(len(group)) for group in outputs)
+        return flat(outputs)
 
     closed = jaxprs.trace_flat(flat_fun, flat(types), inline)
     jaxpr = closed.jaxpr
     constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
-    return Step(jaxpr.eqns, regroup(jaxpr.invars, types), regroup(jaxpr.outvars, results[0]), constants)
+    return Step(jaxpr.eqns, regroup(jaxpr.invars, types), regroup(jaxpr.outvars, Outputs(*sizes)), constants)
 
 
 def hoist(step: Step) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
@@ -104,10 +105,8 @@ def hoist(step: Step) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
 
     Returns the rest of the step, and a function from the old shared operands to the new ones.
     """
-    invariant = {var for var in [*step.constants, *step.inputs.shared, *step.makers] if step.is_shared(var)}
-    eqns, read = jaxprs.needed(step.eqns, flat(step.outputs), invariant)
-    shared = [var for var in read if var in invariant]
-    prelude, _ = jaxprs.needed(step.eqns, shared)
+    live, _ = jaxprs.needed(step.eqns, flat(step.outputs))
+    prelude, shared, eqns = jaxprs.split_invariant(live, flat(step.inputs[1:]), flat(step.outputs))
 
     def prepare(values: Sequence[Any]) -> list[Any]:
         known = step.constants | dict(zip(step.inputs.shared, values, strict=True))

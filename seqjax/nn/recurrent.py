@@ -11,45 +11,10 @@ from flax import nnx
 from jax import Array
 
 from seqjax.cells import Checkpointed, GRUCell, LSTMCell, RNNCell
+from seqjax.nn.parameters import hold, leaves_of, read, structure_of
 from seqjax.sequence import dispatch, stack, stack_step
 from seqjax.sequence.scans import Integers, Merge, check_merge
 from seqjax.sequence.stacks import check_streamable
-
-
-class CellParameters(nnx.Module):
-    """Holds the floating arrays of a pytree cell as `nnx.Param`s, named after their place in the cell."""
-
-    def __init__(self, cell: Any) -> None:
-        leaves, self.structure = jax.tree.flatten_with_path(cell)
-        self.names = tuple(jax.tree_util.keystr(path, simple=True, separator="_") for path, _ in leaves)
-        for name, (_, leaf) in zip(self.names, leaves, strict=True):
-            if hasattr(leaf, "dtype"):
-                kind = nnx.Param if jnp.issubdtype(leaf.dtype, jnp.inexact) else nnx.Variable
-                leaf = kind(jnp.asarray(leaf))
-            setattr(self, name, leaf)
-
-    def leaves(self) -> list[Any]:
-        held = vars(self)
-        return [_value(held[name]) for name in self.names]
-
-
-def _value(held: Any) -> Any:
-    """`get_value` copies a pytree, which would be a third of the time of a streaming step."""
-    if not isinstance(held, nnx.Variable):
-        return held
-    raw = held.get_raw_value()
-    return raw if isinstance(raw, Array) else held.get_value()
-
-
-def _held(cell: Any) -> Any:
-    if not callable(cell):
-        raise TypeError(f"A cell must be callable as (carry, x) -> (carry, y), got {cell!r}.")
-    is_function = jax.tree_util.treedef_is_leaf(jax.tree.structure(cell))
-    return cell if isinstance(cell, nnx.Module) or is_function else CellParameters(cell)
-
-
-def _read(held: Any) -> Any:
-    return jax.tree.unflatten(held.structure, held.leaves()) if isinstance(held, CellParameters) else held
 
 
 class Recurrent(nnx.Module):
@@ -94,18 +59,18 @@ class Recurrent(nnx.Module):
             raise ValueError(f"dropout={dropout} needs random state: pass `rngs=nnx.Rngs(seed)`.")
         check_merge(merge)
         dispatch.requested(implementation)
-        self.forward = nnx.List(map(_held, forward))
-        self.backward = nnx.List(map(_held, backward))
+        self.forward = nnx.List(map(hold, forward))
+        self.backward = nnx.List(map(hold, backward))
         is_plain_data = all(map(dispatch.is_plain_data, forward)) and not backward
-        self.structure = jax.tree.structure(forward) if is_plain_data else None
+        self.structure = structure_of(forward) if is_plain_data else None
         self.dropout = nnx.Dropout(dropout, rngs=rngs) if drops else None
         self.merge, self.time_major, self.implementation = merge, time_major, implementation
 
     @property
     def cells(self) -> tuple[Any, ...]:
         """The cells with their current parameters, by layer: pairs (forward, backward) if bidirectional."""
-        forward = map(_read, self.forward)
-        return tuple(zip(forward, map(_read, self.backward), strict=True) if self.backward else forward)
+        forward = map(read, self.forward)
+        return tuple(zip(forward, map(read, self.backward), strict=True) if self.backward else forward)
 
     def __call__(
         self,
@@ -144,8 +109,8 @@ class Recurrent(nnx.Module):
     def step(self, carry: Sequence[Any] | None, x: Any) -> tuple[tuple[Any, ...], Any]:
         """Continues from `carry`, None at first, over one step `[*batch, features]`, without dropout."""
         if self.structure is None:
-            return stack_step(self.cells, carry, x, self.implementation)
-        leaves = [leaf for held in self.forward for leaf in held.leaves()]
+            return stack_step(self.cells, carry, x, implementation=self.implementation)
+        leaves = [leaf for held in self.forward for leaf in leaves_of(held)]
         return _compiled_step(leaves, carry, x, self.structure, dispatch.requested(self.implementation))
 
 
@@ -154,7 +119,7 @@ def _compiled_step(
     leaves: list[Array], carry: Any, x: Any, structure: Any, implementation: str | None
 ) -> Any:
     """A step takes microseconds, so an eager call passes bare arrays straight to the compiled program."""
-    return stack_step(jax.tree.unflatten(structure, leaves), carry, x, implementation)
+    return stack_step(jax.tree.unflatten(structure, leaves), carry, x, implementation=implementation)
 
 
 class _Stacked(Recurrent):

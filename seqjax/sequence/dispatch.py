@@ -43,7 +43,7 @@ def choose(
     direction: Direction, xs: Any, context: Any, layout: Layout, implementation: str | None
 ) -> engine.Choice:
     shape = layout.rows, layout.steps
-    return engine.choose(direction.step, direction.carry_types, xs, context, shape, implementation)
+    return engine.choose(direction.step, direction.carry_types, (xs, layout), context, shape, implementation)
 
 
 def is_plain_data(cell: Any) -> bool:
@@ -74,49 +74,30 @@ def _trace_once_and_run(
     return _run(_traced(cells, carries, xs, context, layout), xs, context, layout, options)
 
 
+class _Pass(NamedTuple):
+    """One direction with its operands, as `[rows, time, ...]` or `[rows, ...]`."""
+
+    step: engine.Closure
+    carry: Any
+    xs: Any  # the inputs and the restart flags
+    real: Array | None
+    context: Any
+    reverse: bool
+
+
 def _run(
     directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, options: Options
 ) -> tuple[list[Any], Any]:
-    names = [
-        _implementation(direction, xs, context, layout, options.implementation) for direction in directions
-    ]
-    steps, reverse, indices = (
-        [direction.step for direction in directions],
-        options.reverse,
-        range(len(directions)),
-    )
-    xs, context, real = layout.to_steps(xs), layout.to_rows(context), layout.real_steps()
-    carries = [_first_carry(directions[i], xs, real, layout, reverse[i]) for i in indices]
-    restarts = [None if layout.segment_ids is None else layout.restarts(flag) for flag in reverse]
-
-    def operands(group: slice) -> tuple[Any, Any, Any, Any]:
-        """For some directions that have one code: carries, inputs, the real steps and the context."""
-        starts, x, flags, *rest = _varying_like(
-            steps[group][0], (carries[group], xs, restarts[group], real, context)
-        )
-        return starts, [(x, restart) for restart in flags], *rest
-
-    def through_engine(group: slice) -> tuple[Any, Any]:
-        use_kernel, insists = names[group][0] == "fused", options.implementation == "fused"
-        return engine.scan(steps[group], *operands(group), reverse[group], use_kernel, insists)
-
-    def alone(i: int) -> tuple[Any, Any]:
-        if names[i] == "scan":
-            (carry,), (inputs,), is_real, row_context = operands(slice(i, i + 1))
-            return reference.scan(steps[i], carry, inputs, is_real, row_context, reverse[i])
-        carry, ys = through_engine(slice(i, i + 1))
-        return _track(carry, 0, axis=1), _track(ys, 0, axis=2)
-
-    if names[0] != "scan" and engine.can_share_a_loop(steps):
-        carry, ys = through_engine(slice(None))
-        finals = [_track(carry, i, axis=1) for i in indices]
-        ys = (
-            jax.tree.map(_join_tracks, ys)
-            if options.concatenate
-            else [_track(ys, i, axis=2) for i in indices]
-        )
+    asked = options.implementation
+    names = [_implementation(direction, xs, context, layout, asked) for direction in directions]
+    passes = _passes(directions, layout.to_steps(xs), layout.to_rows(context), layout, options.reverse)
+    if names[0] != "scan" and engine.can_share_a_loop([each.step for each in passes]):
+        carry, ys = _as_tracks(passes, names[0], asked)
+        finals = _each_track(carry, len(passes), axis=1)
+        ys = jax.tree.map(_join_tracks, ys) if options.concatenate else _each_track(ys, len(passes), axis=2)
     else:
-        finals, ys = map(list, zip(*map(alone, indices), strict=True))
+        results = [_alone(each, name, asked) for each, name in zip(passes, names, strict=True)]
+        finals, ys = map(list, zip(*results, strict=True))
         ys = jax.tree.map(_join, *ys) if options.concatenate else ys
     return layout.from_rows(finals), layout.from_steps(ys)
 
@@ -126,11 +107,8 @@ _run_compiled = jax.jit(_run, static_argnames="options")
 
 def _implementation(direction: Direction, xs: Any, context: Any, layout: Layout, name: str | None) -> str:
     choice = choose(direction, xs, context, layout, name)
-    if (
-        name == "fused"
-        and choice.implementation != name
-        and engine.has_ordinary_arrays((direction.step, xs, context))
-    ):
+    is_refused = name == "fused" and choice.implementation != name
+    if is_refused and engine.has_ordinary_arrays((direction.step, xs, context, layout)):
         raise ValueError(
             f"implementation='fused' cannot run this step: {choice.reason}. "
             "Leave `implementation` unset to run the fastest one that can."
@@ -138,15 +116,49 @@ def _implementation(direction: Direction, xs: Any, context: Any, layout: Layout,
     return choice.implementation
 
 
+def _passes(
+    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, reverse: Sequence[bool]
+) -> list[_Pass]:
+    real, context = _sharded_like(xs, (layout.real_steps(), context))
+    passes = []
+    for direction, backwards in zip(directions, reverse, strict=True):
+        carry = _first_carry(direction, xs, real, layout, backwards)
+        restarts = None if layout.segment_ids is None else layout.restarts(backwards)
+        carry, restarts = _sharded_like(xs, (carry, restarts))
+        operands = _varying_like(direction.step, (carry, (xs, restarts), real, context))
+        passes.append(_Pass(direction.step, *operands, backwards))  # type: ignore[call-arg]
+    return passes
+
+
+def _as_tracks(passes: Sequence[_Pass], name: str, asked: str | None) -> tuple[Any, Any]:
+    steps, carries, xs, (real, *_), (context, *_), reverse = zip(*passes, strict=True)
+    return engine.scan(steps, carries, xs, real, context, reverse, name == "fused", asked == "fused")
+
+
+def _alone(only: _Pass, name: str, asked: str | None) -> tuple[Any, Any]:
+    if name == "scan":
+        return reference.scan(*only)
+    carry, ys = _as_tracks([only], name, asked)
+    return _each_track(carry, 1, axis=1)[0], _each_track(ys, 1, axis=2)[0]
+
+
 def _first_carry(direction: Direction, xs: Any, real: Array | None, layout: Layout, reverse: bool) -> Any:
     if direction.start is None:
         carry = layout.to_rows(direction.carry)
     else:
         flags = jnp.ones((layout.rows, layout.steps), bool) if real is None else real
-        carry = jax.vmap(direction.start)(
-            _varying_like(direction.start, reference.first_flagged(flags, xs, reverse))
-        )
+        first, flags = _varying_like(direction.start, (reference.first_flagged(flags, xs, reverse), flags))
+        carry = reference.initial_carry(direction.start, first, None if real is None else flags.any(1))
     return jax.tree.map(lambda a, aval: cast(a, aval.dtype), carry, direction.carry_types)
+
+
+def _sharded_like(xs: Any, tree: Any) -> Any:
+    """On an explicit mesh, shards the rows of every array as those of `xs` are."""
+    sharding = jax.typeof(jax.tree.leaves(xs)[0]).sharding
+    if not sharding.mesh.explicit_axes:
+        return tree
+    specs = jax.tree.map(lambda a: jax.P(sharding.spec[0], *jax.typeof(a).sharding.spec[1:]), tree)
+    return jax.tree.map(lambda a, spec: jax.sharding.reshard(a, sharding.update(spec=spec)), tree, specs)
 
 
 def _varying_like(closure: engine.Closure, tree: Any) -> Any:
@@ -155,8 +167,9 @@ def _varying_like(closure: engine.Closure, tree: Any) -> Any:
     return jax.tree.map(lambda a: internals.vary(a, axes), tree)
 
 
-def _track(tree: Any, index: int, axis: int) -> Any:
-    return jax.tree.map(lambda a: jax.lax.index_in_dim(a, index, axis, keepdims=False), tree)
+def _each_track(tree: Any, tracks: int, axis: int) -> list[Any]:
+    take = functools.partial(jax.lax.index_in_dim, axis=axis, keepdims=False)
+    return [jax.tree.map(functools.partial(take, index=index), tree) for index in range(tracks)]
 
 
 def _join(*ys: Array) -> Array:

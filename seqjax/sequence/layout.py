@@ -69,7 +69,7 @@ class Layout:
         if real is None:
             return changes[:, order]
         segment = jnp.cumsum(changes, axis=1, dtype=jnp.int32)
-        latest = jax.lax.cummax(jnp.where(real[:, order], segment, -1), axis=1)
+        latest = jax.lax.cummax((segment + 1) * real[:, order].astype(jnp.int32) - 1, axis=1)
         previous = _delayed(latest, jnp.full_like(latest[:, :1], -1))
         return ((previous >= 0) & (previous != latest))[:, order]
 
@@ -120,6 +120,8 @@ def find_layout(
     values = None if mask is None or mask.dtype == bool else _concrete(mask)
     if values is not None and (wrong := (values != 0) & (values != 1)).any():
         raise ValueError(f"mask must be True or 1 at real steps, else False or 0, got {values[wrong][0]}.")
+    if isinstance(segment_ids, np.ndarray) and segment_ids.itemsize > 4:  # JAX would drop their high bits
+        segment_ids = np.unique(segment_ids, return_inverse=True)[1].reshape(leading).astype(np.int32)
     return Layout(lengths, mask, segment_ids, batch_shape, steps, bool(time_major))
 
 
@@ -138,6 +140,11 @@ def _concrete(value: Any) -> np.ndarray | None:
 
 def _infer_batch_ndim(leaves: list[Any], lengths: Any, by_step: list[Any], feature_ndim: int | None) -> int:
     if lengths is not None:
+        if feature_ndim is not None and not lengths.ndim and leaves[0].ndim > 1 + feature_ndim:
+            raise ValueError(
+                f"lengths must hold one integer for each sequence of xs {leaves[0].shape}, got a single one. "
+                "Broadcast it to the batch axes, or pass `batch_ndim=0` if xs is one sequence."
+            )
         return lengths.ndim
     for array in by_step:
         if array is not None:

@@ -1,6 +1,7 @@
 """One vector for each sequence, for tasks with one label a sequence."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,10 +65,17 @@ def _pool(ys: Array, layout: Layout, mode: str, bidirectional: bool) -> Array:
     else:
         flags = jnp.expand_dims(real, range(2, ys.ndim))
         if mode == "mean":
-            sums = jnp.sum(ys, 1, where=flags, dtype=jnp.float64 if ys.dtype == jnp.float64 else jnp.float32)
+            is_wide = jnp.issubdtype(ys.dtype, jnp.inexact) and ys.dtype.itemsize > 4
+            sums = jnp.sum(ys, 1, where=flags, dtype=ys.dtype if is_wide else jnp.float32)
             pooled = sums / jnp.maximum(flags.sum(1), 1).astype(sums.dtype)
         else:
-            lowest = -jnp.inf if jnp.issubdtype(ys.dtype, jnp.floating) else jnp.iinfo(ys.dtype).min
+            lowest = _lowest(ys.dtype)
             pooled = jnp.max(ys, 1, where=flags, initial=lowest)
             pooled = where(real.any(1), pooled, jnp.zeros_like(pooled))
     return layout.from_rows(pooled)
+
+
+def _lowest(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return -jnp.inf
+    return False if dtype == jnp.bool_ else jnp.iinfo(dtype).min

@@ -1,6 +1,7 @@
 """`implementation="scan"`: `jax.lax.scan` over the masked step. It defines what every other one returns."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,9 +29,8 @@ def first_flagged(flags: Array, tree: Any, reverse: bool = False) -> Any:
     """
     axis = flags.ndim - 1
     ranks = jax.lax.broadcasted_iota(jnp.int32, flags.shape, axis) * (-1 if reverse else 1)
-    first = ranks == jnp.where(flags, ranks, flags.shape[axis]).min(
-        axis, keepdims=True, initial=flags.shape[axis]
-    )
+    beyond = flags.shape[axis]
+    first = flags & (ranks == jnp.where(flags, ranks, beyond).min(axis, keepdims=True, initial=beyond))
 
     def pick(a: Array) -> Array:
         if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
@@ -45,27 +45,46 @@ def scan(
 ) -> tuple[Any, Any]:
     """Operands and results are pytrees of `[rows, time, ...]` or `[rows, ...]`."""
     if real is None:
-
-        def body(carry: Any, x: Any) -> tuple[Any, Any]:
-            return jax.vmap(step)(carry, x, context)
-
-        carry, ys = jax.lax.scan(body, carry, _swap(xs), reverse=reverse)
+        every_row = jax.vmap(step.with_shared(lambda a: a))
+        carry, ys = jax.lax.scan(
+            lambda carry, x: every_row(carry, x, context), carry, _swap(xs), reverse=reverse
+        )
         return carry, _swap(ys)
 
-    # Discarding a padded step's result is not enough: its derivative may be NaN, and zero times NaN would
-    # reach the weights. So padded steps run on a stand-in, the first real step of the batch. If there is no
-    # real step at all, the weights get no gradient.
-    stand_in = first_flagged(real.any(1), (carry, first_flagged(real, xs, reverse), context))
-    stand_in = jax.lax.stop_gradient(jax.tree.map(lambda a: a[None], stand_in))
-    guarded = step.with_shared(functools.partial(_gradient_if, real.any()))
+    real_rows = _on_real_rows(step, real.any(1), (carry, first_flagged(real, xs, reverse), context))
 
-    def masked_body(carry: Any, now: tuple[Array, Any]) -> tuple[Any, Any]:
+    def masked_step(carry: Any, now: tuple[Array, Any]) -> tuple[Any, Any]:
         is_real, x = now
-        new_carry, y = jax.vmap(guarded)(*where(is_real, (carry, x, context), stand_in))
+        new_carry, y = real_rows(is_real, carry, x, context)
         return where(is_real, (new_carry, y), (carry, zeros_like(y)))
 
-    carry, ys = jax.lax.scan(masked_body, carry, _swap((real, xs)), reverse=reverse)
+    carry, ys = jax.lax.scan(masked_step, carry, _swap((real, xs)), reverse=reverse)
     return carry, _swap(ys)
+
+
+def initial_carry(start: Closure, first: Any, has_steps: Array | None) -> Any:
+    """`start` of each row's first real input.
+
+    An empty row's input is zeros. If `start` makes nothing finite of them, its carry is zeros too.
+    """
+    if has_steps is None or not start.reads_arguments:
+        return jax.vmap(start)(first)
+    tried = jax.tree.leaves(jax.lax.stop_gradient(jax.vmap(start)(first)))
+    finite = (jnp.isfinite(a).all(range(1, a.ndim)) for a in tried if jnp.issubdtype(a.dtype, jnp.inexact))
+    usable = has_steps | functools.reduce(jnp.logical_and, finite, jnp.ones_like(has_steps))
+    carry = _on_real_rows(start, usable, (first,))(usable, first)
+    return where(usable, carry, zeros_like(carry))
+
+
+def _on_real_rows(fun: Closure, has_sample: Array, samples: tuple[Any, ...]) -> Callable[..., Any]:
+    """Maps `fun` over rows, as `(is_real, *args) -> results`. The other rows' results are to be discarded.
+
+    Discarding is not enough, since their derivative may be NaN, and zero times NaN would reach the weights.
+    So those rows run on a stand-in: the first of `samples` that is real. If none is, weights get no gradient.
+    """
+    stand_in = jax.tree.map(lambda a: jax.lax.stop_gradient(a[None]), first_flagged(has_sample, samples))
+    guarded = jax.vmap(fun.with_shared(functools.partial(_gradient_if, has_sample.any())))
+    return lambda is_real, *args: guarded(*where(is_real, args, stand_in))
 
 
 def _swap(tree: Any) -> Any:

@@ -58,7 +58,7 @@ def scan(
         >>> float(total), ys.tolist()
         (6.0, [1.0, 3.0, 6.0, 0.0])
     """
-    layout = _layout(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
+    layout = layout_for(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
     options = dispatch.Options((bool(reverse),), dispatch.requested(implementation))
     (carry,), (ys,) = dispatch.run([step], [carry], xs, context, layout, options)
     return carry, ys
@@ -102,7 +102,7 @@ def bidirectional(
         raise ValueError(
             f"A bidirectional carry must be None or a pair (forward, backward), got a {type(carry).__name__}."
         )
-    layout = _layout(forward, xs, lengths, mask, segment_ids, batch_ndim, time_major)
+    layout = layout_for(forward, xs, lengths, mask, segment_ids, batch_ndim, time_major)
     options = dispatch.Options((False, True), dispatch.requested(implementation), merge == "concat")
     finals, ys = dispatch.run([forward, backward], carry, xs, context, layout, options)
     if callable(merge):
@@ -135,7 +135,7 @@ def explain(
         >>> print(explain(step, 0.0, jnp.ones(5)))
         scan: the step contains `cond`
     """
-    layout = _layout(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
+    layout = layout_for(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
     direction = trace_direction(step, carry, xs, context, layout)
     return str(dispatch.choose(direction, xs, context, layout, dispatch.requested(implementation)))
 
@@ -145,14 +145,15 @@ def check_merge(merge: Merge) -> None:
         raise ValueError(f"merge must be one of {['concat', *MERGES]} or a function, got {merge!r}.")
 
 
-def _layout(
+def layout_for(
     step: StepFunction,
     xs: Any,
-    lengths: Integers,
-    mask: Integers,
-    segment_ids: Integers,
-    batch_ndim: int | None,
-    time_major: bool,
+    lengths: Integers = None,
+    mask: Integers = None,
+    segment_ids: Integers = None,
+    batch_ndim: int | None = None,
+    time_major: bool = False,
+    **_: Any,
 ) -> Layout:
     return find_layout(
         xs,
@@ -178,11 +179,14 @@ def _merge_real_steps(
     merge: Callable[[Any, Any], Any], ys: Sequence[Any], layout: Layout, implementation: str | None
 ) -> Any:
     """A scan without a carry, so that what a user's function would make of padding reaches nothing."""
-    axes: Any = {
-        "batch_ndim": layout.batch_ndim,
-        "time_major": layout.time_major,
-        "implementation": implementation,
-    }
-    return scan(lambda _, both: ((), merge(*both)), (), ys, lengths=layout.lengths, mask=layout.mask, **axes)[
-        1
-    ]
+    _, merged = scan(
+        lambda _, both: ((), merge(*both)),
+        (),
+        ys,
+        lengths=layout.lengths,
+        mask=layout.mask,
+        batch_ndim=layout.batch_ndim,
+        time_major=layout.time_major,
+        implementation=implementation,
+    )
+    return merged

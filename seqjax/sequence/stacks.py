@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from seqjax.sequence.scans import Merge, StepFunction, bidirectional, scan
+from seqjax.sequence.scans import Merge, StepFunction, bidirectional, layout_for, scan
 
 Layer = StepFunction | tuple[StepFunction, StepFunction]
 
@@ -40,6 +40,8 @@ def stack(
         (2, (7, 5, 2))
     """
     finals: list[Any] = []
+    if len(layers) > 1:  # later layers' inputs may have other feature axes, but the batch axes stay
+        options["batch_ndim"] = layout_for(_first_step(layers), xs, **options).batch_ndim
     for layer, start in zip(layers, _by_layer(layers, carry), strict=True):
         if finals and between is not None:
             xs = between(xs)
@@ -52,9 +54,11 @@ def stack(
 
 
 def stack_step(
-    layers: Sequence[Layer], carry: Sequence[Any] | None, x: Any, implementation: str | None = None
+    layers: Sequence[Layer], carry: Sequence[Any] | None, x: Any, **options: Any
 ) -> tuple[tuple[Any, ...], Any]:
     """Feeds one step `x`, `[*batch, *features]`, through every layer. Step by step, it equals `stack`.
+
+    It takes the options `context`, `batch_ndim` and `implementation` of `scan`.
 
     Example:
         >>> import jax, jax.numpy as jnp, seqjax
@@ -65,18 +69,8 @@ def stack_step(
         (4,)
     """
     check_streamable(layers)
-    finals = []
-    for layer, start in zip(layers, _by_layer(layers, carry), strict=True):
-        final, x = _step_once(layer, start, x, implementation)
-        finals.append(final)
-    return tuple(finals), x
-
-
-def _step_once(cell: Any, carry: Any, x: Any, implementation: str | None) -> tuple[Any, Any]:
-    """One step as a scan of length one, so that it treats rows, types and a missing carry as `scan` does."""
-    xs = jax.tree.map(lambda a: a[None], x)
-    carry, ys = scan(cell, carry, xs, time_major=True, implementation=implementation)
-    return carry, jax.tree.map(lambda a: a[0], ys)
+    finals, ys = stack(layers, carry, jax.tree.map(lambda a: a[None], x), time_major=True, **options)
+    return finals, jax.tree.map(lambda a: a[0], ys)
 
 
 def check_streamable(layers: Sequence[Layer]) -> None:
@@ -85,6 +79,10 @@ def check_streamable(layers: Sequence[Layer]) -> None:
             "A bidirectional layer cannot be streamed: its backward direction needs the end of the sequence. "
             "Pass whole sequences, or use a one-way model."
         )
+
+
+def _first_step(layers: Sequence[Layer]) -> Any:
+    return layers[0][0] if _is_pair(layers[0]) else layers[0]  # type: ignore[index]
 
 
 def _is_pair(layer: Layer) -> bool:

@@ -43,7 +43,7 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
     _check_batch_axes("context", context, layout)
     axes = internals.varying_axes(map(jax.typeof, jax.tree.leaves((carry, xs, context, layout))))
     x_types, context_types = _row_types(xs, layout.batch_ndim + 1), _row_types(context, layout.batch_ndim)
-    restart_type = None if layout.segment_ids is None else jax.typeof(True)
+    restart_type = None if layout.segment_ids is None else _flag_type(jax.tree.leaves(x_types)[0])
     initial_carry, start = _initial_carry_of(cell), None
     if carry is not None:
         carry_types = _row_types(carry, layout.batch_ndim)
@@ -60,7 +60,7 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
     def row_step(carry: Any, now: tuple[Any, Array | None], row_context: Any) -> tuple[Any, Any]:
         x, restart = now
         if restart is not None:
-            fresh = initial_carry(x) if initial_carry else jax.tree.map(jnp.zeros_like, carry)
+            fresh = initial_carry(x) if initial_carry else jax.tree.map(_blank, carry)
             carry = jax.tree.map(
                 lambda a, b: jnp.where(restart, cast(a, b.dtype), b), _shaped_like(fresh, carry), carry
             )
@@ -94,14 +94,28 @@ def cast(a: Any, dtype: Any) -> Array:
     return a if jnp.issubdtype(dtype, jax.dtypes.extended) else jnp.asarray(a, dtype)
 
 
+def _blank(leaf: Array) -> Array:
+    """Zeros, except for a key: restarting that would give every segment the same noise."""
+    return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else jnp.zeros_like(leaf)
+
+
 def _initial_carry_of(cell: Any) -> Callable[[Any], Any] | None:
     if hasattr(cell, "initial_carry"):
         return cell.initial_carry
     if hasattr(cell, "initialize_carry"):  # a Flax cell, so Flax is loaded already
         from flax import nnx
 
-        return lambda x: cell.initialize_carry(x.shape, nnx.Rngs(0))
+        if isinstance(getattr(cell.initialize_carry, "__self__", None), nnx.Module):
+            return lambda x: cell.initialize_carry(x.shape, nnx.Rngs(0))
+        return lambda x: cell.initialize_carry(jax.random.key(0), x.shape)  # Linen
     return None
+
+
+def _flag_type(like: Any) -> Any:
+    """A boolean on the mesh of `like`."""
+    return like.update(
+        shape=(), dtype=jnp.dtype(bool), weak_type=False, sharding=like.sharding.update(spec=jax.P())
+    )
 
 
 def _row_types(tree: Any, leading_axes: int) -> Any:

@@ -141,7 +141,7 @@ def learn(
 
 
 def settings_and_labels(training: list[Sentence]) -> tuple[dict[str, Any], np.ndarray]:
-    """The arguments of a `Tagger` for these sentences, and the ids of each running word's tag and fine tag."""
+    """A `Tagger`'s arguments for these sentences, and each running word's tag and fine tag, as ids."""
     words, tags = [w for s in training for w in s.words], [tag for s in training for tag in s.tags]
     fine_tags = [tag and outer_parts(tag) for s in training for tag in s.fine_tags]
     settings: dict[str, Any] = {

@@ -79,7 +79,7 @@ def fit(
         model: Its `nnx.Param` variables are trained.
         loss_fn: `(model, batch) -> scalar`. It is compiled once for each shape of batch.
         batches: A list of batches, each a pytree of arrays, or a function from the epoch (0, 1, ...) to them.
-        optimizer: Any optax optimiser; by default Adam at 1e-3.
+        optimizer: An optax optimiser, which is also given the loss as `value`. By default Adam at 1e-3.
         epochs: The most epochs to run, those before a resume included.
         clip_norm: Gradients are scaled down to this global norm. `None` leaves them alone.
         validate: `model -> score`, called in evaluation mode after each epoch.
@@ -107,8 +107,9 @@ def fit(
     _check_batches(batches, epochs)
     _check_options(epochs, clip_norm, patience, validate, directory, resume)
     optimizer = optax.adam(1e-3) if optimizer is None else optimizer
-    if clip_norm is not None:
-        optimizer = optax.chain(optax.clip_by_global_norm(clip_norm), optimizer)
+    optimizer = optax.chain(
+        optax.identity() if clip_norm is None else optax.clip_by_global_norm(clip_norm), optimizer
+    )
     checkpoints = None if directory is None else Checkpoints(directory, resume=resume)
 
     model.train()

@@ -63,7 +63,7 @@ class Stepper:
     ) -> tuple[list[jax.Array], tuple[jax.Array, jax.Array]]:
         old = jax.tree.unflatten(self._structure, leaves)
         (loss, rest), grads = jax.value_and_grad(self._loss, has_aux=True)(old.params, old.rest, batch)
-        updates, optimizer = self._optimizer.update(grads, old.optimizer, old.params)
+        updates, optimizer = self._optimizer.update(grads, old.optimizer, old.params, value=loss)
         new = TrainState(
             optax.apply_updates(old.params, updates), rest, optimizer, old.steps + 1, old.healthy
         )

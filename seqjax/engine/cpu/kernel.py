@@ -75,13 +75,7 @@ class _Part:
     """
 
     def __init__(self, code: Function, program: Program, plan: Plan, memory: Memory, target: Target) -> None:
-        self.code, self.program, self.plan, self.memory, self.lanes = (
-            code,
-            program,
-            plan,
-            memory,
-            target.lanes,
-        )
+        self.code, self.program, self.plan, self.lanes = code, program, plan, target.lanes
         self.frame = frame = Frame(code.parameters[0], code.parameters[1], program)
         self.schedule = Schedule(
             lambda token: frame.mask.at(token).load(), frame.counts, frame.steps, frame.direction

@@ -85,6 +85,13 @@ def log1p(x: Value) -> Value:
     return (u.equals(1) | u.equals(math.inf)).select(x, log(u) * (x / (u - 1)))
 
 
+def power(x: Value, y: Value) -> Value:
+    size = exp(y * log(x.intrinsic("fabs")))
+    is_even, is_whole = (v.intrinsic("floor").equals(v) for v in (y * 0.5, y))
+    signed = (x < 0).select(is_even.select(size, is_whole.select(-size, math.nan)), size)
+    return (y.equals(0) | x.equals(1)).select(1, signed)
+
+
 def maximum(a: Value, b: Value) -> Value:
     return ((a > b) | a.differs(a)).select(a, b)
 
@@ -134,6 +141,7 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "expm1": expm1,
     "log": log,
     "log1p": log1p,
+    "pow": power,
     "tanh": tanh,
     "logistic": logistic,
     "round_to_bfloat16": round_to_bfloat16,
@@ -150,5 +158,5 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "not": _test(lambda a: a.equals(0)),
     "select_n": lambda which, first, second: which.differs(0).select(second, first),
 }
-COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "logistic", "sqrt", "rsqrt", "div"}
+COSTLY = {"exp", "expm1", "log", "log1p", "pow", "tanh", "logistic", "sqrt", "rsqrt", "div"}
 IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}  # of the operations that can reduce a vector

@@ -67,6 +67,9 @@ def translate(step: Step) -> Program:
     ]
     wanted = [*step.outputs.carry, *step.outputs.ys, *flat(summed)]
     _check_types(avals(wanted), "the carry and the outputs")
+    for aval in avals(flat(step.inputs)):
+        if jnp.issubdtype(aval.dtype, jnp.complexfloating) or jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+            _check_types([aval], "the inputs")
     if not all(aval.size for aval in avals([*flat(step.inputs), *wanted])):
         raise Unsupported("an input or an output is empty")
     for eqn in jaxprs.needed(step.eqns, wanted)[0]:
@@ -95,15 +98,34 @@ def _check_types(types: Sequence[Any], what: str) -> None:
             )
 
 
+def _is_exact_in_float32(step: Step, eqn: Equation) -> bool:
+    """Operands arrive as float32. So other types can be chosen and cast to that, and flags counted."""
+    name, (out, *_) = eqn.primitive.name, avals(eqn.outvars)
+    if name == "convert_element_type":
+        return out.dtype == jnp.float32 or _is_small_integer(step, eqn.outvars[0])
+    if name in ("add", "sub"):
+        return all(_is_small_integer(step, atom) for atom in eqn.invars)
+    return name in ("select_n", "broadcast_in_dim")
+
+
+def _is_small_integer(step: Step, atom: Atom) -> bool:
+    if not jnp.issubdtype(atom.aval.dtype, jnp.signedinteger):
+        return False
+    if isinstance(atom, Literal):
+        return abs(int(atom.val)) < 100
+    eqn = step.makers.get(atom)
+    return (
+        eqn is not None
+        and eqn.primitive.name == "convert_element_type"
+        and avals(eqn.invars)[0].dtype == bool
+    )
+
+
 def _translate_equation(
     graph: Graph, step: Step, eqn: Equation, args: list[Vector]
 ) -> Sequence[Vector] | None:
     name, (first, *_), (out, *_) = eqn.primitive.name, avals(eqn.invars) or [None], avals(eqn.outvars)
-    # Operands arrive as float32, so one of any real type can be converted to that.
-    widens = (
-        name == "convert_element_type" and out.dtype == jnp.float32 and eqn.invars[0] in flat(step.inputs)
-    )
-    if not widens or jnp.issubdtype(first.dtype, jnp.complexfloating):
+    if not _is_exact_in_float32(step, eqn):
         _check_types(avals([*eqn.invars, *eqn.outvars]), describe(eqn))
     if not all(aval.size for aval in avals(eqn.invars)):
         return None
@@ -138,6 +160,8 @@ def _arithmetic(graph: Graph, eqn: Equation, args: list[Vector]) -> Vector | Non
 
 def _product(graph: Graph, step: Step, eqn: Equation, args: list[Vector]) -> Vector | None:
     size, widths = avals(eqn.outvars)[0].size, [width_of(arg) for arg in args]
+    if avals(eqn.outvars)[0].dtype == jnp.bool_:
+        return None
     if product := as_matrix_product(step, eqn):
         row = args[eqn.invars[0] is product.matrix]
         bfloat16 = eqn.params["precision"] == BFLOAT16 or {a.dtype.name for a in avals(eqn.invars)} == {
