@@ -117,7 +117,7 @@ def test_the_kernels_lower_under_shard_map_and_x64(x64, platform, pretend):
 def test_every_pointwise_operation_lowers(platform, pretend):
     def step(h, x):
         h = jax.nn.softplus(h) + jax.nn.elu(h) + jax.nn.gelu(h) + jnp.floor(h) * jnp.ceil(h) + jnp.sign(h)
-        h = jnp.log(jnp.sqrt(h * h + 1)) * jax.lax.rsqrt(h**2) + jax.lax.clamp(-x, h, x)
+        h = jnp.log(jnp.sqrt(h * h + 1)) * jax.lax.rsqrt(h**2) + jax.lax.clamp(-x, h, x) + h**x
         h = jnp.where((jnp.isfinite(h) & (h <= x) | ~(h == 2)) ^ (h >= 0), h, x)
         return h.astype(jnp.bfloat16).astype(jnp.float32), h
 
@@ -134,6 +134,14 @@ def test_the_functions_that_pallas_lacks(name):
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(xs.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(pieces.POINTWISE[name](jnp.asarray(xs)), expected, rtol=6e-7)
+
+
+def test_powers_of_either_sign():
+    x, y = np.meshgrid(
+        *np.float32([[-3, -1, -0.5, 0, 0.2, 1, 7, np.nan], [-3, -2, -0.5, 0, 1, 2, 2.5, np.nan]])
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(pieces.POINTWISE["pow"](jnp.asarray(x), jnp.asarray(y)), x**y, rtol=2e-6)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -179,6 +187,8 @@ def test_the_gpu_kernel_is_the_default_only_where_it_was_measured(pretend):
     assert explained(512, rows=128).startswith("fused")
     assert explained(512, rows=4096).startswith("xla: the cuda kernel has not been measured faster")
     assert explained(512, rows=4096, implementation="fused").startswith("fused")
+    with jax.default_matmul_precision("highest"):
+        assert [explained(units).split(":")[0] for units in (256, 288)] == ["fused", "xla"]
     pretend("cuda", kind="NVIDIA GH200 480GB")
     assert explained(64).startswith("xla: the cuda kernel has not been measured faster")
     pretend("cuda", kind="NVIDIA A100-SXM4-40GB", capability="8.0")

@@ -9,6 +9,7 @@ from jax import Array
 from seqjax.engine import pieces, xla
 from seqjax.engine.gpu import tiling
 from seqjax.engine.loop import Loop
+from seqjax.engine.pieces import Accuracy, Plan
 from seqjax.engine.step import Inputs, Outputs, Step, Unsupported
 
 OLDEST_JAX = (0, 11, 2)
@@ -22,10 +23,21 @@ class Region(NamedTuple):
     most_units: int
     most_rows: int
     fewest_steps: int
-    fewest_gates: int = 0
+    fewest_gates: int
+    most_accurate: Accuracy
+
+    def holds(self, plan: Plan, rows: int, steps: int) -> bool:
+        gates = max((len(stage.row) * len(stage.reads) for stage in plan.stages), default=0)
+        is_small = plan.width <= self.most_units and rows <= self.most_rows
+        is_busy = steps >= self.fewest_steps and gates >= self.fewest_gates
+        return is_small and is_busy and plan.accuracy <= self.most_accurate
 
 
-REGIONS = [Region(128, 512, 8), Region(256, 256, 16), Region(512, 128, 64, fewest_gates=3)]
+REGIONS = [
+    Region(128, 512, 8, 1, Accuracy.FLOAT32),
+    Region(256, 256, 16, 1, Accuracy.FLOAT32),
+    Region(512, 128, 64, 3, Accuracy.HIGH),
+]
 
 
 class Device(NamedTuple):
@@ -49,11 +61,7 @@ def check(step: Step) -> None:
 
 def is_faster(step: Step, rows: int, steps: int) -> bool:
     plan = pieces.plan_recurrence(step)
-    gates = max((len(stage.row) * len(stage.reads) for stage in plan.stages), default=0)
-    is_within = any(
-        plan.width <= most_units and rows <= most_rows and steps >= fewest_steps and gates >= fewest_gates
-        for most_units, most_rows, fewest_steps, fewest_gates in REGIONS
-    )
+    is_within = any(region.holds(plan, rows, steps) for region in REGIONS)
     return is_within and len(plan.stages) <= MOST_STAGES and device().kind == MEASURED_DEVICE
 
 

@@ -38,6 +38,12 @@ def _log1p(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.35, series, jnp.log(1 + x))
 
 
+def _power(x: Array, y: Array) -> Array:
+    size = jnp.exp(y * jnp.log(jnp.abs(x)))
+    of_negative = jnp.where(_floor(0.5 * y) == 0.5 * y, size, jnp.where(_floor(y) == y, -size, jnp.nan))
+    return jnp.where((y == 0) | (x == 1), 1.0, jnp.where(x < 0, of_negative, size))
+
+
 POINTWISE: dict[str, Callable[..., Array]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -59,6 +65,7 @@ POINTWISE: dict[str, Callable[..., Array]] = {
     "expm1": _expm1,
     "log": jnp.log,
     "log1p": _log1p,
+    "pow": _power,
     "tanh": jnp.tanh,
     "logistic": jax.lax.logistic,
     "round_to_bfloat16": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
