@@ -45,6 +45,6 @@ def divide_work(plan: Plan, memory: Memory, rows: int, steps: int, tracks: int) 
     rows_a_part = _ceil_div(rows, parts)
     tile_rows = _ceil_div(rows_a_part, _ceil_div(rows_a_part, MOST_TILE_ROWS))
     # A block passes once over the input weights and the totals: long blocks pay if those leave the cache.
-    slots = min(max(64, 2 * tile_rows) if memory.packed_size < CACHED_WEIGHTS else 256, tile_rows * steps)
+    slots = min(max(64, 2 * tile_rows) if memory.packed_size < CACHED_WEIGHTS else 128, tile_rows * steps)
     in_place = steps <= 10 and rows * steps <= 128
     return Settings(min(threads, tracks * parts * members), parts, members, tile_rows, slots, int(in_place))

@@ -22,7 +22,7 @@ class Target(NamedTuple):
 
 
 AVX512 = Target("avx512", 16, 4, 24, "x86_64-unknown-linux-gnu", "skylake-avx512", "")
-AVX2 = Target("avx2", 8, 2, 12, "x86_64-unknown-linux-gnu", "haswell", "")
+AVX2 = Target("avx2", 8, 3, 12, "x86_64-unknown-linux-gnu", "haswell", "")
 NEON = Target("neon", 4, 4, 20, "aarch64-unknown-linux-gnu", "generic", "+neon")
 
 
