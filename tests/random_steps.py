@@ -43,7 +43,7 @@ def random_step(seed, weights, carry, x, context):
         lambda a, b: a + resized(b, len(a)) + vector[: len(a)],
         lambda a, b: a * vector[3] - b.mean(),
         lambda a, b: a * jax.lax.rsqrt(1 + b @ b),
-        lambda a, b: a / (1 + b**2).max() + jnp.log1p(a**2) * jnp.exp(-abs(b[0])),
+        lambda a, b: a / (1 + abs(b).max()) + jnp.log1p(a**2) * jnp.exp(-abs(b[0])),
         lambda a, b: jnp.concatenate([a[:70], b[:70]]),
         lambda a, b: jnp.split(a, [len(a) // 2])[1] if len(a) > 1 else a,
         lambda a, b: jnp.stack([a, jnp.tanh(a)]).reshape(-1)[:100],

@@ -18,6 +18,7 @@ import seqjax
 from seqjax.engine import back_ends, pieces, tpu
 from seqjax.engine.cpu import maths
 from seqjax.engine.gpu import call as gpu
+from seqjax.engine.vectors import translate
 from seqjax.engine.xla import scan
 
 has_gpu_kernel = pytest.mark.skipif(jax.__version_info__ < gpu.OLDEST_JAX, reason="needs jax 0.11.2")
@@ -124,7 +125,7 @@ def test_every_pointwise_operation_lowers(platform, pretend):
     pretend(platform)
     fun = jax.value_and_grad(lambda xs: seqjax.scan(step, xs[:, 0], xs, implementation="fused")[1].sum())
     assert kernels_and_loops(platform, fun, noise(2, 3, 1000)) == (2, 0)
-    assert pieces.POINTWISE.keys() >= maths.POINTWISE.keys()
+    assert pieces.POINTWISE.keys() >= maths.POINTWISE.keys() == translate.POINTWISE
 
 
 @pytest.mark.parametrize("name", ["expm1", "log1p", "floor", "ceil", "sign"])

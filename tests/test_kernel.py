@@ -261,3 +261,16 @@ def test_arithmetic_that_float32_cannot_stand_in_for(step):
     xs = jnp.asarray(noise(3, 20))
     _, ys = seqjax.scan(lambda c, x: (c, step(x).astype(jnp.float32)), (), xs)
     assert_close(ys, jax.vmap(step)(xs), 0)
+
+
+def test_the_gradient_of_a_maximum_finds_its_argument():
+    """It compares a recomputed value with the maximum, so the kernel must round both copies alike."""
+
+    def loss(xs, implementation):
+        step = lambda h, x: (jnp.tanh(h / (1 + (h + x) ** 2).max() + x), h)  # noqa: E731
+        return jnp.sin(seqjax.scan(step, xs[:, 0], xs, implementation=implementation)[1]).sum()
+
+    xs = noise(300, 6, 7)
+    with jax.enable_x64(), jax.disable_jit():
+        expected = jax.grad(loss)(xs.astype(np.float64), "scan")
+    assert_close(jax.grad(loss)(xs, "fused"), expected, 1e-4)

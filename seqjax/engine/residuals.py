@@ -27,6 +27,8 @@ def choose_residuals(step: Step, wanted: Sequence[Var], redo_products: bool) -> 
         *(var for eqn in eqns for var in eqn.outvars if not step.is_shared(var)),
     ]
     returned = set(jaxprs.variables(step.outputs.ys))
+    # The derivative of a maximum finds its argument by equality, and XLA may round a second copy otherwise.
+    fragile = ["eq"] * any(eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in eqns)
     capacities: Capacities = collections.defaultdict(dict)
 
     def connect(start: Hashable, end: Hashable, capacity: float = math.inf) -> None:
@@ -36,7 +38,7 @@ def choose_residuals(step: Step, wanted: Sequence[Var], redo_products: bool) -> 
     for var in candidates:
         connect((var, "made"), (var, "read"), 0 if var in returned else _cost(var))
         maker = step.makers.get(var)
-        if maker is None or (_is_costly(maker) and not redo_products):
+        if maker is None or (not redo_products and (_is_costly(maker) or maker.primitive.name in fragile)):
             connect(SOURCE, (var, "made"))
         else:
             for operand in jaxprs.variables(maker.invars):

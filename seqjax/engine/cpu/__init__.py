@@ -1,7 +1,6 @@
 """The CPU back end: a step's whole time loop, compiled by LLVM to vector code and run on XLA's threads.
 
-graph.py     the step as pointwise expressions between products and reductions
-plan.py      when each of them is computed, and what is kept
+plan.py      when each part of a step is computed, and what is kept
 kernel.py    the loops over rows and time; schedule.py, passes.py and products.py fill them
 runtime.py   the entry point that XLA calls, and its threads
 call.py      the kernel as a JAX function

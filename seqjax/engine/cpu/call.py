@@ -10,13 +10,13 @@ from jax import Array
 
 from seqjax.engine import internals
 from seqjax.engine.cpu import compiler, division, kernel
-from seqjax.engine.cpu.graph import width_of
 from seqjax.engine.cpu.host import Target, host_target
 from seqjax.engine.cpu.memory import Memory, padded
 from seqjax.engine.cpu.plan import Plan, plan
-from seqjax.engine.cpu.translate import Program, translate
 from seqjax.engine.loop import Loop, finalize
 from seqjax.engine.step import Inputs, Outputs, Step, avals, flat, regroup
+from seqjax.engine.vectors.graph import width_of
+from seqjax.engine.vectors.translate import Program, translate
 
 
 @functools.lru_cache(1024)

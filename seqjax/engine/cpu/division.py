@@ -1,9 +1,9 @@
 """How a call divides its work among threads and into blocks. The constants are measured."""
 
-from seqjax.engine.cpu.graph import Product
 from seqjax.engine.cpu.host import thread_count
 from seqjax.engine.cpu.memory import Memory, Settings
 from seqjax.engine.cpu.plan import Phase, Plan
+from seqjax.engine.vectors.graph import Product
 
 WORK_FOR_A_THREAD = 1_500_000  # multiply-adds: below this, waking a thread costs more than it saves
 POINTWISE_WORK = 32  # multiply-adds that one float of scratch stands for

@@ -25,7 +25,7 @@ def _arithmetic(on_floats: str, on_integers: str, swapped: bool = False) -> Call
         a, b = (self.like(other), self) if swapped else (self, self.like(other))
         if self.element.endswith("*"):
             return self.code.emit(self.type, f"getelementptr {self.type[:-1]}, {self}, {b}")
-        name = f"{on_floats} contract" if self.element == FLOAT else on_integers
+        name = on_floats if self.element == FLOAT else on_integers
         return self.code.emit(self.type, f"{name} {a}, {b.name}")
 
     return operator
@@ -41,7 +41,11 @@ def _comparison(on_floats: str, on_integers: str) -> Callable[["Value", Any], "V
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """A scalar, vector or pointer. Operators emit instructions; a pointer adds and indexes as in C."""
+    """A scalar, vector or pointer. Operators emit instructions; a pointer adds and indexes as in C.
+
+    Float arithmetic is strict, so a value that is computed twice has the same bits twice. The derivative of a
+    maximum relies on that to find its argument.
+    """
 
     code: "Function"
     type: str

@@ -11,7 +11,6 @@ for each tile of rows:
 from typing import Any, NamedTuple
 
 from seqjax.engine.cpu import packing, products, runtime, team
-from seqjax.engine.cpu.graph import Matrix, Operand, Product, Source, width_of
 from seqjax.engine.cpu.host import Target
 from seqjax.engine.cpu.ir import INT, Function, Module, Value
 from seqjax.engine.cpu.memory import Frame, Memory, padded, read_settings, stride
@@ -19,8 +18,9 @@ from seqjax.engine.cpu.passes import emit_pass
 from seqjax.engine.cpu.plan import Phase, Plan, Result
 from seqjax.engine.cpu.products import Multiplier, Strided
 from seqjax.engine.cpu.schedule import Schedule
-from seqjax.engine.cpu.translate import Program
 from seqjax.engine.step import flat
+from seqjax.engine.vectors.graph import Matrix, Operand, Product, Source, width_of
+from seqjax.engine.vectors.translate import Program
 
 
 class Kernel(NamedTuple):

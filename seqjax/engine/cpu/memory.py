@@ -13,12 +13,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from seqjax.engine.cpu import team
-from seqjax.engine.cpu.graph import Matrix, Operand, Product, Source
 from seqjax.engine.cpu.ir import INT, Value
 from seqjax.engine.cpu.plan import Plan
 from seqjax.engine.cpu.runtime import Array, array_at
-from seqjax.engine.cpu.translate import Program
 from seqjax.engine.step import flat
+from seqjax.engine.vectors.graph import Matrix, Operand, Product, Source
+from seqjax.engine.vectors.translate import Program
 
 LINE = 16  # floats in a cache line, and a multiple of every vector
 SETTINGS, MASK, ORDER, COUNTS, FIRST_INPUT = range(5)

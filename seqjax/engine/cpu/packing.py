@@ -7,11 +7,11 @@ two halves of the contracted axis are folded together, so that each 32-bit word 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from seqjax.engine.cpu.graph import Matrix
 from seqjax.engine.cpu.host import Target
 from seqjax.engine.cpu.ir import Value
 from seqjax.engine.cpu.maths import bfloat16_pair
 from seqjax.engine.cpu.passes import columns, fill, lanes_for
+from seqjax.engine.vectors.graph import Matrix
 
 
 class Panels(NamedTuple):

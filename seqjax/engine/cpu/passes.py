@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from seqjax.engine.cpu.graph import Node, Reduction, Source
 from seqjax.engine.cpu.ir import FLOAT, Function, Value
 from seqjax.engine.cpu.maths import IDENTITIES, POINTWISE
 from seqjax.engine.cpu.plan import Pass, Result
+from seqjax.engine.vectors.graph import Node, Reduction, Source
 
 # Where a row of a source or result starts, and how far on the next step's is if that is worth prefetching.
 Locate = Callable[[Source | Result], tuple[Value, Value | None]]

@@ -10,9 +10,18 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from seqjax.engine.cpu.graph import Buffer, Node, Operand, Product, Reduction, Source, ancestors, with_offsets
 from seqjax.engine.cpu.maths import COSTLY
-from seqjax.engine.cpu.translate import Program
+from seqjax.engine.vectors.graph import (
+    Buffer,
+    Node,
+    Operand,
+    Product,
+    Reduction,
+    Source,
+    ancestors,
+    with_offsets,
+)
+from seqjax.engine.vectors.translate import Program
 
 WORTH_KEEPING = 6  # operations; a cheaper value is recomputed where it is needed again
 

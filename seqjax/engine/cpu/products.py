@@ -8,12 +8,12 @@ import functools
 from typing import Any, NamedTuple
 
 from seqjax.engine.cpu import team
-from seqjax.engine.cpu.graph import Total
 from seqjax.engine.cpu.host import Target
 from seqjax.engine.cpu.ir import FLOAT, Module, Value
 from seqjax.engine.cpu.maths import bfloat16_pair
 from seqjax.engine.cpu.packing import Weights, is_paired, packed_depth, reader, split_columns
 from seqjax.engine.cpu.passes import fill
+from seqjax.engine.vectors.graph import Total
 
 MAX_TILE_ROWS = 6
 PARAMETERS = team.PRODUCT[2:]

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqjax.engine import internals
-from seqjax.engine.cpu.graph import Node, Product, Vector
 from seqjax.engine.loop import Loop
 from seqjax.engine.pieces.plan import Span, Stage, addends, plan, span_of, spans_of
 from seqjax.engine.step import Inputs, Outputs
+from seqjax.engine.vectors.graph import Node, Product, Vector
 
 
 class Operands(NamedTuple):

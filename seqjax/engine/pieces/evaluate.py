@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine.cpu.graph import Node, Vector, ancestors
 from seqjax.engine.pieces.plan import Plan
+from seqjax.engine.vectors.graph import Node, Vector, ancestors
 
 
 def _flag(condition: Array) -> Array:

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from seqjax.engine.cpu.graph import (
+from seqjax.engine.loop import finalize
+from seqjax.engine.step import Inputs, Step, Unsupported, flat
+from seqjax.engine.vectors.graph import (
     Buffer,
     Graph,
     Node,
@@ -23,9 +25,7 @@ from seqjax.engine.cpu.graph import (
     ancestors,
     with_offsets,
 )
-from seqjax.engine.cpu.translate import translate
-from seqjax.engine.loop import finalize
-from seqjax.engine.step import Inputs, Step, Unsupported, flat
+from seqjax.engine.vectors.translate import translate
 from seqjax.engine.xla.split import split
 
 Span = tuple[int, int]  # the offset and the width of a piece within its vector

@@ -11,8 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.engine import jaxprs
-from seqjax.engine.cpu.graph import Graph, Matrix, Operand, Total, Vector, width_of
-from seqjax.engine.cpu.maths import POINTWISE
 from seqjax.engine.internals import Atom, Equation, Literal
 from seqjax.engine.step import (
     Inputs,
@@ -25,6 +23,7 @@ from seqjax.engine.step import (
     describe,
     flat,
 )
+from seqjax.engine.vectors.graph import Graph, Matrix, Operand, Total, Vector, width_of
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.bool_)  # float32 holds each of them exactly
 UNCHANGED = {"squeeze", "expand_dims", "copy", "copy_p", "stop_gradient", "name", "pvary"}
@@ -34,6 +33,12 @@ REDUCTIONS = {
     "reduce_min": "min",
     "reduce_or": "max",
     "reduce_and": "min",
+}
+POINTWISE = {  # every kernel has a table of these
+    *("add", "sub", "mul", "div", "neg", "max", "min", "clamp", "abs", "floor", "ceil", "sign", "square"),
+    *("one_minus_square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "pow", "tanh", "logistic"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "is_finite", "and", "or", "xor", "not", "select_n"),
+    "round_to_bfloat16",
 }
 BFLOAT16 = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
 MAX_PIECES = 64  # of one vector; each may become a loop of its own
