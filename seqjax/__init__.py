@@ -28,15 +28,18 @@ __all__ = [
     "stack_step",
     "train",
 ]
+_SUBMODULES = "baselines", "data", "decode", "extras", "heads", "interop", "nn", "testing", "train"
+_HOMES = {"fit": "train", "gradient_flow": "flow", "plot_gradient_flow": "flow"}
 
 
 def __getattr__(name: str) -> Any:
     """Loads a name on first use, so that `seqjax --help` does not wait for JAX, nor `scan` for Flax."""
-    if name in ("data", "heads", "nn", "train"):
+    if name in _SUBMODULES:
         return importlib.import_module(f"seqjax.{name}")
-    if name in __all__:
-        for home in ("cells", "sequence", "train"):
-            if hasattr(module := importlib.import_module(f"seqjax.{home}"), name):
+    if not name.startswith("_"):
+        for home in [_HOMES[name]] if name in _HOMES else ["cells", "sequence"]:
+            module = importlib.import_module(f"seqjax.{home}")
+            if name in _HOMES or name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'seqjax' has no attribute {name!r}")
 

@@ -11,6 +11,11 @@ from seqjax.tasks.terminal import printable
 TASKS = {
     "cloze": "Fill in masked characters with a forward and a bidirectional LSTM.",
     "tag": "Tag the parts of speech in CoNLL-U files with a word and character BiLSTM.",
+    "music": "Model polyphonic music one step ahead, and sample it to MIDI.",
+    "text": "Compare Markov, window and recurrent models of a text's characters, and sample from them.",
+    "waveform": "Model raw audio with a Gaussian mixture on a tanh RNN, a GRU and an LSTM.",
+    "speech": "Transcribe speech with a log-mel BiLSTM and CTC.",
+    "protein": "Compare window, forward, delayed and bidirectional models of secondary structure.",
 }
 
 
@@ -29,7 +34,7 @@ def main(args: Sequence[str] | None = None) -> int:
         options = tyro.cli(task.Options, prog=f"seqjax {name}", args=args[1:], config=flags)
         options.check()
         task.run(options)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"seqjax {name}: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -13,7 +13,7 @@ import pooch
 import pytest
 
 from seqjax.data import DATASETS, dataset_files, read_conllu, replacing, write_conllu
-from seqjax.data.datasets import Dataset
+from seqjax.data.datasets import Dataset, File
 
 SAMPLE = """\
 # text = don't # _
@@ -100,7 +100,7 @@ def test_real_treebanks(tmp_path, name, words, baseline):
     splits = {split: read_conllu(path) for split, path in files.items()}
     for split, sentences in splits.items():
         write_conllu(tmp_path / split, sentences)
-        assert pooch.file_hash(tmp_path / split) == DATASETS[name].files[split][1]
+        assert pooch.file_hash(tmp_path / split) == DATASETS[name].files[split].checksum
 
     train, test = (
         [p for s in splits[k] for p in zip(s.words, s.tags, strict=True)] for k in ("train", "test")
@@ -119,10 +119,10 @@ def published(tmp_path, monkeypatch):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        files = {"train": ("toy.txt", hashlib.sha256(b"toy").hexdigest())}
-        monkeypatch.setitem(
-            DATASETS, "toy", Dataset(f"http://127.0.0.1:{server.server_port}/", files, "nobody")
+        file = File(
+            "toy.txt", f"http://127.0.0.1:{server.server_port}/toy.txt", hashlib.sha256(b"toy").hexdigest()
         )
+        monkeypatch.setitem(DATASETS, "toy", Dataset("toy", {"train": file}, "nobody"))
         monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / "cache")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("SEQJAX_DATA_DIR", raising=False)
@@ -156,5 +156,5 @@ def test_the_data_folder_replaces_the_network(published, tmp_path, monkeypatch):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(ValueError, match="ud-english-ewt, ud-korean-gsd, got 'ewt'"):
+    with pytest.raises(ValueError, match="ud-english-ewt, ud-korean-gsd, .* got 'ewt'"):
         dataset_files("ewt")

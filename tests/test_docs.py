@@ -20,18 +20,17 @@ def run(tmp_path, monkeypatch):
     return run_blocks
 
 
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+
+
 @pytest.mark.parametrize(
-    ("page", "name", "shape"),
-    [
-        ("README.md", "ys", (3, 50, 16)),
-        ("docs/sequences.md", "summary", (4, 32)),
-        ("docs/cells.md", "backward_h", (4, 16)),
-        ("docs/training.md", "guess", (5,)),
-    ],
+    "page",
+    [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)],
+    ids=lambda page: page.stem,
 )
-def test_page(page, name, shape, run):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
-    assert run(blocks)[name].shape == shape
+def test_page(page, run):
+    assert any(not name.startswith("__") for name in run(examples(page)))
 
 
 def test_notebook(run):

@@ -7,13 +7,14 @@ import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import seqjax
 from seqjax.data import read_text, replacing
+from seqjax.tasks.curves import draw_curves
 from seqjax.tasks.terminal import note
 
-SETTINGS, METRICS = "settings.json", "metrics.json"
+SETTINGS, METRICS, CURVES = "settings.json", "metrics.json", "curves.png"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class RunOptions:
     epochs: int | None = None
     """How long to train. By default it follows from the size of the data."""
 
+    RECIPE: ClassVar[tuple[str, ...]] = ("seed", "epochs")  # the options that --resume must repeat
+
     def check(self) -> None:
         if not 0 <= self.seed < 2**31:
             raise ValueError(f"--seed must be from 0 to {2**31 - 1}, got {self.seed}.")
@@ -36,15 +39,26 @@ class RunOptions:
             raise ValueError("--resume needs the run to continue. Add --out with its folder.")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskOptions(RunOptions):
+    preset: Literal["quick", "best"] = "quick"
+    """best trains a larger model for longer: up to 10 minutes on two cores."""
+    cell: Literal["tanh", "gru", "lstm"] | None = None
+    """The recurrent cell. By default the task's own choice, or all three where it compares them."""
+
+    RECIPE: ClassVar[tuple[str, ...]] = (*RunOptions.RECIPE, "preset", "cell")
+
+
 class Run:
     """The folder of one run. It is new or empty, unless the run is resumed with the same seed and data."""
 
     def __init__(self, task: str, options: RunOptions, data: Any) -> None:
         """`data`, any JSON value, is what the run learns from: only a digest of it is kept."""
         self._options, self._began = options, time.perf_counter()
+        self._histories: dict[str, seqjax.train.History] = {}
         self.path = options.out or _new_folder(task)
         digest = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
-        settings = {"task": task, "seed": options.seed, "epochs": options.epochs, "data": digest}
+        settings = {"task": task, **{name: getattr(options, name) for name in options.RECIPE}, "data": digest}
         self.path.mkdir(parents=True, exist_ok=True)
         if options.resume and (self.path / SETTINGS).exists():
             self._check_unchanged(settings)
@@ -58,18 +72,25 @@ class Run:
         note(f"Writing to {self.path}")
 
     def fit(
-        self, name: str, model: Any, settings: Mapping[str, Any], *args: Any, **kwargs: Any
+        self,
+        name: str,
+        model: Any,
+        settings: Mapping[str, Any],
+        *args: Any,
+        maximize: bool = True,
+        **kwargs: Any,
     ) -> dict[str, Any]:
-        """`fit` for an accuracy, with checkpoints, saving the best model so far as `<name>.npz`."""
+        """`fit` with validation and checkpoints, saving the best model so far as `<name>.npz`."""
 
         def save(best: Any) -> None:
             seqjax.train.save_model(self.path / f"{name}.npz", best, settings)
 
         directory, resume = self.path / "checkpoints" / name, self._options.resume
-        history = seqjax.train.fit(
+        history = self._histories[name] = seqjax.train.fit(
             model,
             *args,
-            maximize=True,
+            maximize=maximize,
+            seed=self._options.seed,
             on_best=save,
             directory=directory,
             resume=resume,
@@ -80,10 +101,13 @@ class Run:
         return {"validation": history.validation[history.best_epoch], "history": dataclasses.asdict(history)}
 
     def finish(self, *, test: float | None, **metrics: Any) -> None:
-        """Write `metrics.json`, whose `"test"` is the headline figure."""
+        """Write `metrics.json`, whose `"test"` is the headline figure, and the learning curves."""
         self._write(
             METRICS, {"test": test, "seconds": round(time.perf_counter() - self._began, 1), **metrics}
         )
+        if self._histories:
+            with replacing(self.path / CURVES) as file:
+                draw_curves(self._histories, file)
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         with replacing(self.path / name) as file:
@@ -95,10 +119,10 @@ class Run:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self.path / SETTINGS} is damaged ({error}). Choose another --out.") from error
         for name, value in settings.items():
-            if before.get(name) != value:
+            if (earlier := before.get(name, getattr(type(self._options), name, None))) != value:
                 raise ValueError(
                     f"--resume needs the same {name} as the run in {self.path}, which had "
-                    f"{before.get(name)}, got {value}. Repeat its command, or choose another --out."
+                    f"{earlier}, got {value}. Repeat its command, or choose another --out."
                 )
 
 

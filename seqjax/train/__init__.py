@@ -1,6 +1,15 @@
 """Training Flax NNX models with optax, and saving the result."""
 
 from seqjax.train.loop import History, NonFiniteError, fit, warmup_then_decay
+from seqjax.train.noise import add_weight_noise
 from seqjax.train.saving import load_model, save_model
 
-__all__ = ["History", "NonFiniteError", "fit", "load_model", "save_model", "warmup_then_decay"]
+__all__ = [
+    "History",
+    "NonFiniteError",
+    "add_weight_noise",
+    "fit",
+    "load_model",
+    "save_model",
+    "warmup_then_decay",
+]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import optax
 from flax import nnx
 
@@ -59,12 +58,16 @@ def warmup_then_decay(peak: float, steps: int, warmup: float = 0.05) -> optax.Sc
 
 def fit(
     model: nnx.Module,
-    loss_fn: Callable[[Any, Any], jax.Array],
+    loss_fn: Callable[..., Any],
     batches: Iterable[Any] | Callable[[int], Iterable[Any]],
     *,
     optimizer: optax.GradientTransformation | None = None,
     epochs: int = 1,
     clip_norm: float | None = 1.0,
+    carry: bool = False,
+    weight_noise: float = 0.0,
+    average: float | None = None,
+    seed: int = 0,
     validate: Callable[[Any], Any] | None = None,
     maximize: bool = False,
     patience: int | None = None,
@@ -82,6 +85,12 @@ def fit(
         optimizer: An optax optimiser, which is also given the loss as `value`. By default Adam at 1e-3.
         epochs: The most epochs to run, those before a resume included.
         clip_norm: Gradients are scaled down to this global norm. `None` leaves them alone.
+        carry: Truncated backpropagation: `loss_fn` is `(model, batch, carry) -> (scalar, carry)`. The carry
+            is None at the start of an epoch, and passes from batch to batch without a gradient.
+        weight_noise: The deviation of Gaussian noise on the weight matrices, drawn anew for each gradient.
+        average: The decay a step, such as 0.999, of a moving average of the parameters. The average is
+            then what is validated and kept.
+        seed: Seeds the weight noise.
         validate: `model -> score`, called in evaluation mode after each epoch.
         maximize: Whether a higher score is better, as for an accuracy. By default lower is.
         patience: Stop after this many epochs without a better score.
@@ -106,6 +115,7 @@ def fit(
     """
     _check_batches(batches, epochs)
     _check_options(epochs, clip_norm, patience, validate, directory, resume)
+    _check_regularisers(weight_noise, average)
     optimizer = optax.adam(1e-3) if optimizer is None else optimizer
     optimizer = optax.chain(
         optax.identity() if clip_norm is None else optax.clip_by_global_norm(clip_norm), optimizer
@@ -113,7 +123,9 @@ def fit(
     checkpoints = None if directory is None else Checkpoints(directory, resume=resume)
 
     model.train()
-    stepper = Stepper(model, loss_fn, optimizer)
+    stepper = Stepper(
+        model, loss_fn, optimizer, carry=carry, weight_noise=weight_noise, average=average, seed=seed
+    )
     model.eval()
     history, kept = History(), stepper.variables()
     if checkpoints and checkpoints.exist:
@@ -148,7 +160,7 @@ def fit(
 
 def _train_epoch(stepper: Stepper, batches: Iterable[Any], epoch: int) -> float:
     """The mean loss. Ends soon after a non-finite step, from which on the state no longer changes."""
-    losses = []
+    losses, stepper.carry = [], None
     for loss, healthy in _delayed(map(stepper, batches), STEPS_IN_FLIGHT):
         losses.append(float(loss))
         if not healthy:
@@ -184,6 +196,13 @@ def _check_batches(batches: Any, epochs: int) -> None:
             f"batches must last {epochs} epochs, got a {type(batches).__name__}, which one epoch uses up. "
             "Pass a list, or a function from the epoch to its batches."
         )
+
+
+def _check_regularisers(weight_noise: float, average: float | None) -> None:
+    if not 0 <= weight_noise < math.inf:
+        raise ValueError(f"weight_noise is a standard deviation, at least 0, got {weight_noise}.")
+    if average is not None and not 0 <= average < 1:
+        raise ValueError(f"average is a decay, at least 0 and below 1, got {average}. Try 0.999, or None.")
 
 
 def _check_options(

@@ -1,0 +1,14 @@
+"""Libraries that only one reader or exporter needs."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Import `module`, or raise an `ImportError` that names the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f'This needs {module}, which is missing. In a clone of seqjax, run: pip install ".[{extra}]"'
+        ) from error
