@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,14 @@ import numpy as np
 from jax import Array
 
 from seqjax.engine.internals import is_tracer
+
+
+class Marks(NamedTuple):
+    """What happens at each step of each row, in one direction. Each is None where there is nothing to tell."""
+
+    real: Any  # the step runs
+    restarts: Any  # the carry starts afresh before it
+    cuts: Any  # the carry keeps its value before it, but lets no gradient through
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +36,10 @@ class Layout:
     @property
     def batch_ndim(self) -> int:
         return len(self.batch_shape)
+
+    @property
+    def time_axis(self) -> int:
+        return 0 if self.time_major else self.batch_ndim
 
     @property
     def rows(self) -> int:
@@ -72,6 +84,17 @@ class Layout:
         latest = jax.lax.cummax((segment + 1) * real[:, order].astype(jnp.int32) - 1, axis=1)
         previous = _delayed(latest, jnp.full_like(latest[:, :1], -1))
         return ((previous >= 0) & (previous != latest))[:, order]
+
+    def marks(self, reverse: bool, window: int | None) -> Marks:
+        """`[rows, time]` each. A cut follows every `window` real steps of a segment."""
+        real, restarts = self.real_steps(), None if self.segment_ids is None else self.restarts(reverse)
+        if window is None:
+            return Marks(real, restarts, None)
+        runs = jnp.ones((self.rows, self.steps), bool) if real is None else real
+        before = jax.lax.cumsum(runs.astype(jnp.int32), 1, reverse) - 1
+        if restarts is not None:
+            before -= jax.lax.cummax(jnp.where(restarts, before, 0), 1, reverse)
+        return Marks(real, restarts, runs & (before > 0) & (before % min(window, 2**31 - 1) == 0))
 
 
 def _delayed(a: Array, first: Array) -> Array:

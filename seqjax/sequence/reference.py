@@ -76,6 +76,16 @@ def initial_carry(start: Closure, first: Any, has_steps: Array | None) -> Any:
     return where(usable, carry, zeros_like(carry))
 
 
+def at_real_steps(fun: Closure, real: Array | None, *args: Any) -> Any:
+    """Maps `fun` over `[rows, time, ...]` all at once. At padding it gives zeros, and no gradient."""
+    if real is None:
+        return jax.vmap(jax.vmap(fun))(*args)
+    flags, args = jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), (real, args))
+    results = _on_real_rows(fun, flags, args)(flags, *args)
+    results = where(flags, results, zeros_like(results))
+    return jax.tree.map(lambda a: a.reshape(*real.shape, *a.shape[1:]), results)
+
+
 def _on_real_rows(fun: Closure, has_sample: Array, samples: tuple[Any, ...]) -> Callable[..., Any]:
     """Maps `fun` over rows, as `(is_real, *args) -> results`. The other rows' results are to be discarded.
 

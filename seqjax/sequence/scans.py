@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from seqjax.sequence import dispatch
+from seqjax.sequence import dispatch, parallel, passes
 from seqjax.sequence.layout import Layout, find_layout
-from seqjax.sequence.tracing import trace_direction
+from seqjax.sequence.passes import Extras
 
 StepFunction = Callable[..., tuple[Any, Any]]
 Merge = str | Callable[[Any, Any], Any]
@@ -28,8 +28,11 @@ def scan(
     context: Any = None,
     batch_ndim: int | None = None,
     time_major: bool = False,
+    return_states: bool = False,
+    truncate: int | None = None,
+    remat: bool | int = False,
     implementation: str | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[Any, ...]:
     """Runs `step` along the time axis of every sequence in a batch.
 
         for t in range(time):
@@ -47,10 +50,15 @@ def scan(
         batch_ndim: the number of batch axes. By default it follows from `lengths`, `mask` or
             `segment_ids`, else from `step.num_feature_axes`, else from one feature axis.
         time_major: whether time comes before the batch axes in `xs`, `mask`, `segment_ids` and the outputs.
-        implementation: "scan", "xla" or "fused"; by default `$SEQJAX_IMPLEMENTATION`, or else the fastest.
+        return_states: whether to return the carry after every step too, as a third result.
+        truncate: stops gradients through the carry after every so many real steps of a row or segment.
+        remat: saves memory in a gradient, by redoing chunks of this many steps; True for sqrt(time).
+        implementation: "scan", "xla", "fused" or, for a linear cell, "parallel". By default
+            `$SEQJAX_IMPLEMENTATION`, or else the fastest.
 
     Returns:
         The carry after each row's last real step, and the outputs `[*batch, time, ...]`, zero at padding.
+        With `return_states`, also the carries, shaped like outputs and zero at padding too.
 
     Example:
         >>> import jax.numpy as jnp
@@ -59,9 +67,10 @@ def scan(
         (6.0, [1.0, 3.0, 6.0, 0.0])
     """
     layout = layout_for(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
-    options = dispatch.Options((bool(reverse),), dispatch.requested(implementation))
-    (carry,), (ys,) = dispatch.run([step], [carry], xs, context, layout, options)
-    return carry, ys
+    options = dispatch.Options((bool(reverse),), requested(implementation))
+    extras = Extras(return_states, truncate, remat).checked()
+    (carry,), (ys,), (states,) = _run([step], [carry], xs, context, layout, options, extras)
+    return (carry, ys, states) if return_states else (carry, ys)
 
 
 def bidirectional(
@@ -77,8 +86,11 @@ def bidirectional(
     context: Any = None,
     batch_ndim: int | None = None,
     time_major: bool = False,
+    return_states: bool = False,
+    truncate: int | None = None,
+    remat: bool | int = False,
     implementation: str | None = None,
-) -> tuple[tuple[Any, Any], Any]:
+) -> tuple[Any, ...]:
     """Scans `forward` from the first step and `backward` from the last (Schuster and Paliwal 1997).
 
     Args:
@@ -88,6 +100,7 @@ def bidirectional(
 
     Returns:
         The final carries (forward, backward), and the merged outputs, zero at padding.
+        With `return_states`, also the carries at every step, as (forward, backward).
 
     Example:
         >>> import jax.numpy as jnp
@@ -103,14 +116,15 @@ def bidirectional(
             f"A bidirectional carry must be None or a pair (forward, backward), got a {type(carry).__name__}."
         )
     layout = layout_for(forward, xs, lengths, mask, segment_ids, batch_ndim, time_major)
-    options = dispatch.Options((False, True), dispatch.requested(implementation), merge == "concat")
-    finals, ys = dispatch.run([forward, backward], carry, xs, context, layout, options)
+    options = dispatch.Options((False, True), requested(implementation), merge == "concat")
+    extras = Extras(return_states, truncate, remat).checked()
+    finals, ys, states = _run([forward, backward], carry, xs, context, layout, options, extras)
     if callable(merge):
         ys = _merge_real_steps(merge, ys, layout, "scan" if options.implementation == "scan" else None)
     elif not options.concatenate:
         _check_same_shapes(merge, ys)
         ys = jax.tree.map(MERGES[merge], *ys)
-    return tuple(finals), ys
+    return (tuple(finals), ys, tuple(states)) if return_states else (tuple(finals), ys)
 
 
 def explain(
@@ -125,6 +139,9 @@ def explain(
     context: Any = None,
     batch_ndim: int | None = None,
     time_major: bool = False,
+    return_states: bool = False,
+    truncate: int | None = None,
+    remat: bool | int = False,
     implementation: str | None = None,
 ) -> str:
     """Says which implementation `scan` runs with these arguments and, if it is not the kernel, why not.
@@ -136,8 +153,13 @@ def explain(
         scan: the step contains `cond`
     """
     layout = layout_for(step, xs, lengths, mask, segment_ids, batch_ndim, time_major)
-    direction = trace_direction(step, carry, xs, context, layout)
-    return str(dispatch.choose(direction, xs, context, layout, dispatch.requested(implementation)))
+    options = dispatch.Options((bool(reverse),), requested(implementation))
+    extras = Extras(return_states, truncate, remat).checked()
+    return str(passes.choose(step, carry, xs, context, layout, options, extras))
+
+
+def requested(implementation: str | None) -> str | None:
+    return implementation if implementation == "parallel" else dispatch.requested(implementation)
 
 
 def check_merge(merge: Merge) -> None:
@@ -164,6 +186,28 @@ def layout_for(
         feature_ndim=getattr(step, "num_feature_axes", None),
         time_major=time_major,
     )
+
+
+def _run(
+    cells: Sequence[Any],
+    carries: Sequence[Any],
+    xs: Any,
+    context: Any,
+    layout: Layout,
+    options: dispatch.Options,
+    extras: Extras,
+) -> tuple[Sequence[Any], Any, Sequence[Any]]:
+    """`dispatch.run`, with each direction's states or None."""
+    if not any(extras) and not any(parallel.choose(cell, layout, options.implementation) for cell in cells):
+        return *dispatch.run(cells, carries, xs, context, layout, options), [None] * len(cells)
+    results = (
+        passes.run(cell, carry, xs, context, layout, options._replace(reverse=(reverse,)), extras)
+        for cell, carry, reverse in zip(cells, carries, options.reverse, strict=True)
+    )
+    finals, ys, states = zip(*results, strict=True)
+    if options.concatenate:
+        ys = layout.from_steps(jax.tree.map(dispatch._join, *layout.to_steps(ys)))
+    return finals, ys, states
 
 
 def _check_same_shapes(merge: str, ys: Sequence[Any]) -> None:

@@ -25,11 +25,17 @@ class Direction:
     Attributes:
         step: `(carry, (x, restart), context) -> (carry, y)` on one row; `restart` is None without segments.
         start: `x -> carry` on one row, if the user gave no `carry`.
+        arguments: the structure of the arguments of `step`.
     """
 
     step: Closure
     start: Closure | None
     carry: Any
+    arguments: Any = dataclasses.field(metadata={"static": True})
+
+    @property
+    def argument_types(self) -> Any:
+        return self.arguments.unflatten([var.aval for var in self.step.code.jaxpr.invars])
 
     @property
     def carry_types(self) -> Any:
@@ -84,7 +90,7 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
         settled = jax.tree.map(_at_least_float32, step.out_avals[0])
         if now_varying == axes and _dtypes(settled) == _dtypes(carry_types):
             _refuse_shared_noise(step.code)
-            return Direction(step, start, carry)
+            return Direction(step, start, carry, jax.tree.structure(types))
         carry_types, axes = settled, now_varying
     raise ValueError(f"The step must keep its carry's types, but changes them each time: {carry_types}.")
 
