@@ -8,7 +8,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.nn.initializers import Initializer, glorot_uniform, orthogonal
 from jax.typing import DTypeLike
+
+STATIC = {"static": True}  # marks a field that is no array: under `jit`, it is part of the cell's type
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,15 +20,15 @@ class DenseCell:
 
     Attributes:
         input_weights: W, `[input_size, gates * hidden_size]`.
-        recurrent_weights: U, `[hidden_size, gates * hidden_size]`.
-        bias: b, `[gates * hidden_size]`.
+        recurrent_weights: U, `[output_size, gates * hidden_size]`.
+        bias: b, `[gates * hidden_size]`, or None for none.
         precision: of the matrix products, as in `jax.numpy.matmul`. "BF16_BF16_F32" allows bfloat16 operands.
     """
 
     input_weights: Array
     recurrent_weights: Array
-    bias: Array
-    precision: Any = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
+    bias: Array | None
+    precision: Any = dataclasses.field(default=None, kw_only=True, metadata=STATIC)
     num_feature_axes: ClassVar[int] = 1
 
     @property
@@ -36,28 +39,36 @@ class DenseCell:
     def hidden_size(self) -> int:
         return self.recurrent_weights.shape[-2]
 
+    @property
+    def output_size(self) -> int:
+        """The width of h, which is `hidden_size` unless the cell projects it."""
+        return self.recurrent_weights.shape[-2]
+
     def initial_carry(self, x: Array) -> Any:
         """Zeros `[*batch, hidden_size]`, at least float32, sharded like one step's input `x`."""
+        return self.zeros(x, self.hidden_size)
+
+    def zeros(self, x: Array, width: int) -> Array:
         column = jnp.zeros_like(x, working_dtype(x, self.recurrent_weights)).sum(-1, keepdims=True)
-        return jnp.broadcast_to(column, (*column.shape[:-1], self.hidden_size))
+        return jnp.broadcast_to(column, (*column.shape[:-1], width))
 
     def affine(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
         """`x @ weights + bias`, in at least float32."""
         dtype = working_dtype(x, weights)
         y = jnp.matmul(jnp.asarray(x, dtype), weights.astype(dtype), precision=self.precision)
-        return y if bias is None else y + like(y, bias)
+        return shifted(y, bias)
 
-    def check_widths(self, x: Array, *states: Array) -> None:
+    def check_widths(self, x: Array, h: Array | None = None, c: Array | None = None) -> None:
         name = type(self).__name__
         if jnp.shape(x)[-1:] != (self.input_size,):
             raise ValueError(
                 f"This {name} takes inputs of {self.input_size} features, but one step's input has shape "
                 f"{jnp.shape(x)}. Put the features last, or build the cell with the matching input size."
             )
-        for state in states:
-            if jnp.shape(state)[-1:] != (self.hidden_size,):
+        for state, size in (c, "hidden_size"), (h, "output_size"):
+            if state is not None and jnp.shape(state)[-1:] != (width := getattr(self, size),):
                 raise ValueError(
-                    f"This {name} has a state of {self.hidden_size} features, but got one of shape "
+                    f"This {name} has a state of {width} features, but got one of shape "
                     f"{jnp.shape(state)}. Start from `cell.initial_carry(x)`."
                 )
 
@@ -72,24 +83,86 @@ def like(y: Array, vector: Array) -> Array:
     return jnp.broadcast_to(vector.astype(y.dtype), y.shape)
 
 
+def shifted(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else y + like(y, bias)
+
+
+def scaled(y: Array, gain: Array | None) -> Array:
+    return y if gain is None else y * like(y, gain)
+
+
 def init_dense(
-    key: Array, input_size: int, hidden_size: int, gates: int, dtype: DTypeLike
-) -> tuple[Array, Array, Array]:
-    """Gate by gate: Glorot-uniform input weights, orthogonal recurrent weights and a zero bias."""
-    if not all(isinstance(n, numbers.Integral) and n > 0 for n in (input_size, hidden_size)):
+    key: Array,
+    input_size: int,
+    hidden_size: int,
+    gates: int,
+    dtype: DTypeLike,
+    use_bias: bool = True,
+    output_size: int | None = None,
+    window: tuple[int, ...] = (),
+    *,
+    kernel_init: Initializer | None = None,
+    recurrent_kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """W, U and b, gate by gate. By default they are Glorot-uniform, orthogonal and zero.
+
+    Args:
+        output_size: the width of what U multiplies, if it is not `hidden_size`.
+        window: the leading axes of W and U, if they are convolutions.
+    """
+    if not all(map(is_size, (input_size, hidden_size))):
         raise ValueError(
             f"Input and hidden sizes must be positive integers, got {input_size!r} and {hidden_size!r}."
         )
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"A cell's parameters must have a floating type such as float32, got {dtype!r}.")
-    return _draw(key, int(input_size), int(hidden_size), gates, dtype)
+    if window:
+        kernel_init = kernel_init or glorot_uniform()
+    if window or output_size:
+        recurrent_kernel_init = recurrent_kernel_init or orthogonal()
+    w, u, b = _defaults(key, int(input_size), int(hidden_size), gates, dtype)
+    *_, w_key, u_key, b_key = jax.random.split(key, 5)  # the defaults use the first two
+    if kernel_init is not None:
+        w = by_gate(kernel_init, w_key, (*window, input_size, hidden_size), gates, dtype)
+    if recurrent_kernel_init is not None:
+        shape = (*window, output_size or hidden_size, hidden_size)
+        u = by_gate(recurrent_kernel_init, u_key, shape, gates, dtype)
+    if bias_init is not None:
+        b = by_gate(bias_init, b_key, (hidden_size,), gates, dtype)
+    return w, u, b if use_bias else None
+
+
+def by_gate(init: Initializer, key: Array, shape: tuple[int, ...], gates: int, dtype: DTypeLike) -> Array:
+    """One draw of `shape` for each gate, side by side."""
+    if not callable(init):
+        raise TypeError(
+            f"An initialiser is a function (key, shape, dtype), got {init!r}. See `jax.nn.initializers`."
+        )
+    blocks = [init(each, shape, _wide(dtype)) for each in jax.random.split(key, gates)]
+    return jnp.concatenate(blocks, -1).astype(dtype)
+
+
+def with_gate_bias(bias: Array | None, gate: int, hidden_size: int, amount: float) -> Array | None:
+    """Adds `amount` to one gate's part of a bias."""
+    if bias is None or not amount:
+        return bias
+    return bias.at[gate * hidden_size : (gate + 1) * hidden_size].add(amount)
+
+
+def is_size(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) > 0
+
+
+def _wide(dtype: DTypeLike) -> DTypeLike:
+    return jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32  # QR has no 16-bit form
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _draw(
+def _defaults(
     key: Array, input_size: int, hidden_size: int, gates: int, dtype: DTypeLike
 ) -> tuple[Array, Array, Array]:
-    wide = jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32  # QR has no 16-bit form
+    wide = _wide(dtype)
     input_key, recurrent_key = jax.random.split(key)
     limit = (6 / (input_size + hidden_size)) ** 0.5
     input_weights = jax.random.uniform(input_key, (input_size, gates * hidden_size), wide, -limit, limit)

@@ -1,7 +1,7 @@
 """The plain recurrent cell."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,8 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import DenseCell, init_dense
-
-ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "sigmoid": jax.nn.sigmoid}
+from seqjax.cells.base import DenseCell, init_dense, scaled
+from seqjax.cells.options import Activation, function_of
 
 
 @jax.tree_util.register_dataclass
@@ -29,11 +28,10 @@ class RNNCell(DenseCell):
         (2, 5)
     """
 
-    activation: str = dataclasses.field(default="tanh", metadata={"static": True})
+    activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
 
     def __post_init__(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {self.activation!r}.")
+        function_of(self.activation)
 
     @classmethod
     def init(
@@ -42,17 +40,25 @@ class RNNCell(DenseCell):
         input_size: int,
         hidden_size: int,
         *,
-        activation: str = "tanh",
+        activation: Activation = "tanh",
+        use_bias: bool = True,
         dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
+        **initializers: Any,
     ) -> Self:
-        """A new cell. `activation` is "tanh", "relu" or "sigmoid"."""
-        return cls(*init_dense(key, input_size, hidden_size, 1, dtype), activation, precision=precision)
+        """A new cell.
+
+        Args:
+            activation: a function, or a name such as "tanh", "relu" or "sigmoid".
+            **initializers: `kernel_init`, `recurrent_kernel_init` and `bias_init`.
+        """
+        weights = init_dense(key, input_size, hidden_size, 1, dtype, use_bias, **initializers)
+        return cls(*weights, activation, precision=precision)
 
     @jax.jit
-    def __call__(self, h: Array, x: Array) -> tuple[Array, Array]:
-        """One step: `h` is `[*batch, hidden_size]` and `x` is `[*batch, input_size]`."""
+    def __call__(self, h: Array, x: Array, *, recurrent_mask: Array | None = None) -> tuple[Array, Array]:
+        """One step: `x` is `[*batch, input_size]`. `recurrent_mask` scales h in h U."""
         self.check_widths(x, h)
-        z = self.affine(x, self.input_weights, self.bias) + self.affine(h, self.recurrent_weights)
-        h = ACTIVATIONS[self.activation](z)
+        z = self.affine(x, self.input_weights, self.bias)
+        h = function_of(self.activation)(z + self.affine(scaled(h, recurrent_mask), self.recurrent_weights))
         return h, h
