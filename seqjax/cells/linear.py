@@ -1,4 +1,4 @@
-"""Cells whose state follows h' = a h + b, with a and b from the input alone. They can run parallel in time."""
+"""Cells whose state follows h' = a h + b, with a and b from the input alone. They run parallel in time."""
 
 import dataclasses
 import math

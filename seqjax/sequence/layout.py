@@ -14,7 +14,7 @@ from seqjax.engine.internals import is_tracer
 
 
 class Marks(NamedTuple):
-    """What happens at each step of each row, in one direction. Each is None where there is nothing to tell."""
+    """What happens at each step of each row, in one direction. Each is an array of flags, or None."""
 
     real: Any  # the step runs
     restarts: Any  # the carry starts afresh before it

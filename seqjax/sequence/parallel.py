@@ -17,18 +17,21 @@ from seqjax.sequence.reference import where, zeros_like
 from seqjax.sequence.tracing import Direction
 
 
+def is_linear(cell: Any) -> bool:
+    return isinstance(cell, LinearCell) and type(cell).__call__ is LinearCell.__call__
+
+
 def choose(cell: Any, layout: Layout, implementation: str | None) -> Choice | None:
     """Why `cell` runs in parallel, or None if it runs step by step."""
-    is_linear = isinstance(cell, LinearCell) and type(cell).__call__ is LinearCell.__call__
     if implementation == "parallel":
-        if not is_linear:
+        if not is_linear(cell):
             raise ValueError(
                 "implementation='parallel' needs a `seqjax.LinearCell` that keeps the inherited `__call__`, "
                 f"got a {type(cell).__name__}. Leave `implementation` unset to run the fastest one that can."
             )
         return Choice("parallel", "as requested")
     is_long = isinstance(layout.steps, int) and layout.steps > 1
-    if implementation is None and is_linear and is_long and back_ends.default_platform() != "cpu":
+    if implementation is None and is_linear(cell) and is_long and back_ends.default_platform() != "cpu":
         return Choice("parallel", "the cell is linear, and the device is an accelerator")
     return None
 
@@ -103,8 +106,7 @@ class Parallel:
 
     def _states(self, start: Any, a: Any, b: Any, marks: Marks) -> Any:
         """`[rows, 1 + time, ...]`: `start`, and then the state after each step. Padding holds the state."""
-        leaf = jax.tree.leaves(b)[0]
-        never = jnp.zeros_like(leaf, bool).any(range(2, leaf.ndim))
+        never = reference.no_flags(b)
         real = ~never if marks.real is None else marks.real
         steps = Span(a, b, real, never if marks.restarts is None else marks.restarts)
         if marks.cuts is not None:  # a window starts afresh from a constant, which a first pass finds

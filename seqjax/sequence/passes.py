@@ -1,4 +1,4 @@
-"""One direction with more than a plain loop: every state, truncated gradients, chunks, or parallel in time."""
+"""One direction with more than a plain loop: every state, truncation, chunks, or all steps in parallel."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from seqjax.engine import Choice, Closure
 from seqjax.sequence import dispatch, parallel
 from seqjax.sequence.layout import Layout, Marks
-from seqjax.sequence.reference import where
+from seqjax.sequence.reference import no_flags, where
 from seqjax.sequence.tracing import Direction, trace_direction
 
 
@@ -123,7 +123,7 @@ def _run(
 def _start(direction: Direction, xs: Any, layout: Layout, plan: _Plan) -> tuple[Any, Marks]:
     """The first carry and the marks, in the user's layout. Both come from whole rows, never from a chunk."""
     xs = layout.to_steps(xs)
-    marks = dispatch._sharded_like(xs, layout.marks(plan.reverse, plan.truncate))
+    marks = jax.tree.map(lambda flags: flags | no_flags(xs), layout.marks(plan.reverse, plan.truncate))
     carry = dispatch._first_carry(direction, xs, marks.real, layout, plan.reverse)
     return layout.from_rows(carry), layout.from_steps(marks)
 
@@ -148,7 +148,7 @@ def _in_chunks(
         return jax.checkpoint(lambda carry, start: over(carry, _slice(xs, start, size, axis)))(carry, start)
 
     def write(outputs: Any, ys: Any, start: Any) -> Any:
-        return jax.tree.map(lambda a, y: jax.lax.dynamic_update_slice_in_dim(a, y, start, axis), outputs, ys)
+        return jax.tree.map(lambda a, y: _fill(a, y, start, axis), outputs, ys)
 
     def blank(y: jax.Array) -> jax.Array:
         return jnp.repeat(jnp.zeros_like(jax.lax.slice_in_dim(y, 0, 1, axis=axis)), layout.steps, axis)
@@ -163,6 +163,13 @@ def _in_chunks(
     starts = size * jnp.arange(chunks) + (0 if reverse else rest + 1)
     so_far = carry, write(jax.tree.map(blank, ys), ys, first)
     return jax.lax.scan(advance, so_far, starts, reverse=reverse)[0]
+
+
+def _fill(zeros: jax.Array, part: jax.Array, start: Any, axis: int) -> jax.Array:
+    """Puts `part` where `zeros` is still blank. XLA adds in place, but copies all to transpose a write."""
+    if not jnp.issubdtype(part.dtype, jnp.inexact):
+        return jax.lax.dynamic_update_slice_in_dim(zeros, part, start, axis)
+    return zeros + jax.lax.dynamic_update_slice_in_dim(jnp.zeros_like(zeros), part, start, axis)
 
 
 def _slice(tree: Any, start: Any, size: int, axis: int) -> Any:

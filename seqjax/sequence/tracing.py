@@ -50,7 +50,7 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
     axes = internals.varying_axes(map(jax.typeof, jax.tree.leaves((carry, xs, context, layout))))
     x_types, context_types = _row_types(xs, layout.batch_ndim + 1), _row_types(context, layout.batch_ndim)
     restart_type = None if layout.segment_ids is None else _flag_type(jax.tree.leaves(x_types)[0])
-    initial_carry, start = _initial_carry_of(cell), None
+    initial_carry, start = initial_carry_of(cell), None
     if carry is not None:
         carry_types = _row_types(carry, layout.batch_ndim)
     elif initial_carry is not None:
@@ -105,7 +105,7 @@ def _blank(leaf: Array) -> Array:
     return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else jnp.zeros_like(leaf)
 
 
-def _initial_carry_of(cell: Any) -> Callable[[Any], Any] | None:
+def initial_carry_of(cell: Any) -> Callable[[Any], Any] | None:
     if hasattr(cell, "initial_carry"):
         return cell.initial_carry
     if hasattr(cell, "initialize_carry"):  # a Flax cell, so Flax is loaded already
