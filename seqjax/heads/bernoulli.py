@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from seqjax.heads.masking import mean_over, paired, real_steps, require
+from seqjax.decode.tokens import check_temperature
+from seqjax.heads.masking import map_over, mean_over, paired, real_steps, require, widen
 
 
 def binary_cross_entropy(
@@ -37,11 +38,45 @@ def binary_accuracy(
     """
 
     def correct(logits: jax.Array, targets: jax.Array) -> jax.Array:
-        hits = ((logits > 0) == (targets > 0.5)).astype(logits.dtype)
-        return jnp.where(jnp.isnan(logits), jnp.nan, hits) * _one_if_probability(targets)
+        return (1 - jnp.abs(_is_positive(logits) - (targets > 0.5))) * _one_if_probability(targets)
 
     logits, targets = paired(logits, targets)
     return mean_over(real_steps(targets, lengths, mask), correct, logits, targets)
+
+
+def bernoulli_predict(
+    logits: ArrayLike, *, lengths: ArrayLike | None = None, mask: ArrayLike | None = None
+) -> jax.Array:
+    """1.0 where `logits > 0`, else 0.0, as at padding. A NaN stays one.
+
+    >>> bernoulli_predict(jnp.array([2.0, -1.0, 9.0]), lengths=2).tolist()
+    [1.0, 0.0, 0.0]
+    """
+    logits = widen(logits)
+    return map_over(real_steps(logits, lengths, mask), _is_positive, logits)
+
+
+def bernoulli_sample(
+    key: jax.Array,
+    logits: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+) -> jax.Array:
+    """1.0 with probability `sigmoid(logits / temperature)`, else 0.0: floats, ready to be the next input.
+
+    >>> bernoulli_sample(jax.random.key(0), jnp.array([50.0, -50.0])).tolist()
+    [1.0, 0.0]
+    """
+    check_temperature(temperature)
+    logits = widen(logits)
+    noise = jax.random.logistic(key, logits.shape, logits.dtype)
+    return bernoulli_predict(logits + temperature * noise, lengths=lengths, mask=mask)
+
+
+def _is_positive(logits: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(logits), jnp.nan, (logits > 0).astype(logits.dtype))
 
 
 def _one_if_probability(targets: jax.Array) -> jax.Array:

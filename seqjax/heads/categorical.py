@@ -1,12 +1,14 @@
 """One of several classes at each step."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from seqjax.heads.masking import mean_over, real_steps, require, widen
+from seqjax.decode import likeliest_token, sample_token
+from seqjax.heads.masking import map_over, mean_over, one_if_class, real_steps, step_labels, widen
 
 
 def cross_entropy(
@@ -55,6 +57,38 @@ def accuracy(
     return _mean(correct, logits, labels, lengths, mask)
 
 
+def categorical_predict(
+    logits: ArrayLike, *, lengths: ArrayLike | None = None, mask: ArrayLike | None = None
+) -> jax.Array:
+    """The likeliest class of each step: 0 at padding, and -1 where a logit is NaN.
+
+    >>> categorical_predict(jnp.eye(3), lengths=2).tolist()
+    [0, 1, 0]
+    """
+    logits = widen(logits)
+    return map_over(real_steps(logits[..., 0], lengths, mask), likeliest_token, logits)
+
+
+def categorical_sample(
+    key: jax.Array,
+    logits: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    top_k: int | None = None,
+    top_p: ArrayLike | None = None,
+) -> jax.Array:
+    """A class for each step, drawn by `seqjax.decode.sample_token`: 0 at padding.
+
+    >>> categorical_sample(jax.random.key(0), jnp.eye(3), top_k=1).tolist()
+    [0, 1, 2]
+    """
+    logits = widen(logits)
+    draw = functools.partial(sample_token, key, temperature=temperature, top_k=top_k, top_p=top_p)
+    return map_over(real_steps(logits[..., 0], lengths, mask), draw, logits)
+
+
 def _mean(
     score: Callable[[jax.Array, jax.Array], jax.Array],
     logits: ArrayLike,
@@ -62,22 +96,9 @@ def _mean(
     lengths: ArrayLike | None,
     mask: ArrayLike | None,
 ) -> jax.Array:
-    logits, labels = widen(logits), jnp.asarray(labels)
-    if logits.ndim == 0 or labels.shape != logits.shape[:-1] or labels.dtype.kind not in "iu":
-        raise ValueError(
-            f"labels must be integers of shape {logits.shape[:-1]} for logits of shape {logits.shape}, "
-            f"got {labels.dtype}{list(labels.shape)}. Give class numbers, not one-hot vectors."
-        )
-    classes = logits.shape[-1]
-
     def checked(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        labels = labels.astype(int)
-        valid = (labels >= 0) & (labels < classes)
-        require(
-            valid, labels, f"Labels at steps that lengths or mask do not exclude must be in 0..{classes - 1}"
-        )
-        return score(logits, labels) * jnp.where(
-            valid, 1, jnp.nan
-        )  # as a factor, it reaches the gradient too
+        return one_if_class(labels, logits.shape[-1]) * score(logits, labels)
 
+    logits = widen(logits)
+    labels = step_labels(logits, labels)
     return mean_over(real_steps(labels, lengths, mask), checked, logits, labels)

@@ -1,6 +1,7 @@
 """What every head shares: finding the real steps, keeping padding out, and averaging."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from seqjax.engine.internals import is_tracer
-from seqjax.sequence.layout import find_layout
+from seqjax.sequence.layout import Layout, find_layout
+
+NEVER = -1e30  # stands for log 0 in recursions, where -inf would make the gradient NaN
 
 
 def masked_mean(
@@ -31,21 +34,65 @@ def real_steps(values: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | N
     return layout.from_steps(layout.real_steps())
 
 
-def mean_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """The mean of a step-wise `function(*arrays)` over the `real` steps.
+def layout_of(logits: jax.Array, lengths: Any, mask: Any = None, segment_ids: Any = None) -> Layout:
+    """The layout of `[*batch, time, classes]`, for heads in which steps depend on each other."""
+    if logits.ndim < 2:
+        raise ValueError(f"Expected logits [*batch, time, classes], got shape {logits.shape}.")
+    mask = np.ones(logits.shape[:-1], bool) if mask is None else mask
+    return find_layout(
+        logits, lengths=lengths, mask=mask, segment_ids=segment_ids, batch_ndim=logits.ndim - 2
+    )
+
+
+def steps_of(logits: jax.Array, lengths: Any) -> jax.Array:
+    """`[*batch, time]`, True at the real steps of `[*batch, time, classes]`."""
+    layout = layout_of(logits, lengths)
+    return layout.from_steps(layout.real_steps())
+
+
+def map_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
+    """A step-wise `function(*arrays)` at the `real` steps, and zero at the others.
 
     Padding is zeroed on the way in as well as on the way out: a NaN that merely has no weight in the
     result would still turn the gradient into NaN.
     """
-    values = function(*(_zero_padding(array, real) for array in arrays))
+    return zero_padding(function(*jax.tree.map(lambda array: zero_padding(array, real), arrays)), real)
+
+
+def mean_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
+    """The mean of a step-wise `function(*arrays)` over the `real` steps."""
+    values = map_over(real, function, *arrays)
     count = jnp.broadcast_to(_expand(real, values.ndim), values.shape).sum(dtype=values.dtype)
-    return _zero_padding(values, real).sum() / jnp.maximum(count, 1)
+    return values.sum() / jnp.maximum(count, 1)
 
 
 def require(valid: jax.Array, values: jax.Array, rule: str) -> None:
     """Raise unless all `values` are `valid`. Traced values cannot be looked at, and pass."""
     if not (is_tracer(valid) or is_tracer(values) or np.all(valid)):
         raise ValueError(f"{rule}, got {np.asarray(values)[~np.asarray(valid)][0]}.")
+
+
+def one_if_class(labels: jax.Array, classes: int) -> jax.Array:
+    """1, or for a non-class an error or, when traced, NaN. As a factor, that reaches the gradient too."""
+    valid = (labels >= 0) & (labels < classes)
+    require(valid, labels, f"Labels at steps that lengths or mask do not exclude must be in 0..{classes - 1}")
+    return jnp.where(valid, 1, jnp.nan)
+
+
+def step_labels(logits: jax.Array, labels: ArrayLike) -> jax.Array:
+    """`labels` as signed integers, one for each step of `logits`."""
+    labels = jnp.asarray(labels)
+    if logits.ndim == 0 or labels.shape != logits.shape[:-1] or labels.dtype.kind not in "iu":
+        raise ValueError(
+            f"labels must be integers of shape {logits.shape[:-1]} for logits of shape {logits.shape}, "
+            f"got {labels.dtype}{list(labels.shape)}. Give class numbers, not one-hot vectors."
+        )
+    return labels.astype(int)
+
+
+def restore_never(log_p: jax.Array) -> jax.Array:
+    """-inf, without a gradient, wherever `NEVER` went into a log probability."""
+    return jnp.where(log_p < NEVER / 2, -jnp.inf, log_p)
 
 
 def paired(predictions: ArrayLike, targets: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -65,7 +112,7 @@ def widen(values: ArrayLike) -> jax.Array:
     return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
 
 
-def _zero_padding(values: jax.Array, real: jax.Array) -> jax.Array:
+def zero_padding(values: jax.Array, real: jax.Array) -> jax.Array:
     return jnp.where(_expand(real, values.ndim), values, jnp.zeros((), values.dtype))
 
 

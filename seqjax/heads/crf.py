@@ -1,0 +1,210 @@
+"""A linear-chain conditional random field (Lafferty et al. 2001): labels that depend on their neighbours.
+
+    p(y) = exp(start[y_1] + sum_t logits[t, y_t] + sum_t pairs[y_(t-1), y_t] + end[y_T]) / Z
+
+`logits` is `[*batch, time, classes]`, and a score of -inf forbids. Every function takes `lengths`, `mask` and
+`segment_ids` as `seqjax.scan` does: a chain passes over masked steps, and each segment has its own.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from seqjax.decode.beam import trace_back
+from seqjax.heads.masking import (
+    NEVER,
+    layout_of,
+    one_if_class,
+    real_steps,
+    require,
+    restore_never,
+    step_labels,
+    widen,
+    zero_padding,
+)
+from seqjax.heads.transitions import Transitions, check_transitions
+from seqjax.sequence import scan
+from seqjax.sequence.layout import Layout
+
+Padding = ArrayLike | None
+
+
+def crf_log_likelihood(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    transitions: Transitions,
+    *,
+    lengths: Padding = None,
+    mask: Padding = None,
+    segment_ids: Padding = None,
+    labelled: ArrayLike | None = None,
+) -> Array:
+    """`log p(labels)` of each row, `[*batch]`; -inf if they are forbidden.
+
+    `labels` is `[*batch, time]`. Where `labelled`, of that shape, is False, the step is real but its label is
+    unknown, and is summed over.
+    """
+    chain = _chain(logits, transitions, lengths, mask, segment_ids)
+    return _log_likelihood(chain, labels, labelled)[0]
+
+
+def crf_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    transitions: Transitions,
+    *,
+    lengths: Padding = None,
+    mask: Padding = None,
+    segment_ids: Padding = None,
+    labelled: ArrayLike | None = None,
+) -> Array:
+    """Nats a labelled step: `-crf_log_likelihood`, which with zero transitions is `cross_entropy`.
+
+    Forbidden labels are an error or, when traced, make the loss infinite.
+
+    >>> zeros = Transitions(jnp.zeros(4), jnp.zeros((4, 4)), jnp.zeros(4))
+    >>> round(float(crf_loss(jnp.zeros((3, 4)), jnp.array([2, 0, -1]), zeros, lengths=2)), 4)  # log 4
+    1.3863
+    """
+    log_p, known = _log_likelihood(_chain(logits, transitions, lengths, mask, segment_ids), labels, labelled)
+    rows = jnp.arange(log_p.size).reshape(log_p.shape)
+    require(
+        log_p != -jnp.inf, rows, "Labels must use only allowed transitions. Of the rows that do not, first"
+    )
+    return -log_p.sum() / jnp.maximum(known.sum(), 1)
+
+
+def crf_marginals(
+    logits: ArrayLike,
+    transitions: Transitions,
+    *,
+    lengths: Padding = None,
+    mask: Padding = None,
+    segment_ids: Padding = None,
+) -> Array:
+    """`p(y_t = c)`, shaped like `logits` and zero at padding. It is the gradient of `log Z` by the logits."""
+    chain = _chain(logits, transitions, lengths, mask, segment_ids)
+    log_z, pull_back = jax.vjp(lambda scores: _log_partition(chain._replace(scores=scores)), chain.scores)
+    return zero_padding(pull_back(jnp.where(_has_path(log_z), jnp.ones_like(log_z), jnp.nan))[0], chain.real)
+
+
+def crf_viterbi(
+    logits: ArrayLike,
+    transitions: Transitions,
+    *,
+    lengths: Padding = None,
+    mask: Padding = None,
+    segment_ids: Padding = None,
+) -> Array:
+    """The likeliest labels `[*batch, time]`: 0 at padding, and -1 in a row with a NaN or no allowed labels.
+
+    >>> alternate = Transitions(jnp.zeros(2), jnp.log(1 - jnp.eye(2)), jnp.zeros(2))
+    >>> crf_viterbi(jnp.array([[3.0, 0.0], [1.0, 0.0], [1.0, 0.0]]), alternate).tolist()
+    [0, 1, 0]
+    """
+    return _path(_chain(logits, transitions, lengths, mask, segment_ids), None)
+
+
+def crf_sample(
+    key: Array,
+    logits: ArrayLike,
+    transitions: Transitions,
+    *,
+    lengths: Padding = None,
+    mask: Padding = None,
+    segment_ids: Padding = None,
+) -> Array:
+    """An exact draw of labels, in the form of `crf_viterbi`."""
+    return _path(_chain(logits, transitions, lengths, mask, segment_ids), key)
+
+
+class _Chain(NamedTuple):
+    """A row as one chain, in which a segment's first label is free of the label before it."""
+
+    scores: Array  # the logits, plus `start` and `end` at each segment's first and last step
+    pairs: Array
+    first: Array  # [*batch, time], True at those first steps
+    real: Array
+
+
+def _chain(
+    logits: ArrayLike, transitions: Transitions, lengths: Padding, mask: Padding, segment_ids: Padding
+) -> _Chain:
+    logits = widen(logits)
+    layout = layout_of(logits, lengths, mask, segment_ids)
+    check_transitions(transitions, logits.shape[-1])
+    return _build(logits, Transitions(*(jnp.asarray(part, logits.dtype) for part in transitions)), layout)
+
+
+@jax.jit
+def _build(logits: Array, transitions: Transitions, layout: Layout) -> _Chain:
+    real = layout.from_steps(layout.real_steps())
+
+    def met_first(reverse: bool) -> Array:
+        edge = jax.lax.cumsum(real.astype(int), real.ndim - 1, reverse) == 1
+        return edge if layout.segment_ids is None else edge | layout.from_steps(layout.restarts(reverse))
+
+    first, last = met_first(False), met_first(True)
+    start, end = (jnp.broadcast_to(part, logits.shape) for part in (transitions.start, transitions.end))
+    scores = zero_padding(logits + zero_padding(start, first) + zero_padding(end, last), real)
+    return _Chain(jnp.maximum(scores, NEVER), jnp.maximum(transitions.pairs, NEVER), first, real)
+
+
+def _forward(chain: _Chain, reduce: Callable[..., Array], noise: Array) -> tuple[Array, Array, Array]:
+    """`alpha[j] = reduce_i(alpha[i] + pairs[i, j]) + scores[j]`, rescaled at each step to keep its digits.
+
+    Returns the last alpha, the `reduce` over all paths, and for each step and label the best label before it,
+    once `noise` is added to those.
+    """
+
+    def step(alpha: Array, now: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        scores, first, noise = now
+        arrivals = alpha[:, None] + jnp.where(first, 0, chain.pairs)
+        alpha = reduce(arrivals, 0) + scores
+        scale = reduce(alpha, 0)
+        return alpha - scale, (scale, (arrivals + noise[:, None]).argmax(0))
+
+    alpha = jnp.zeros_like(chain.scores.sum(-2))
+    alpha -= reduce(alpha, -1, keepdims=True)
+    xs = chain.scores, chain.first, noise
+    alpha, (scales, parents) = scan(step, alpha, xs, mask=chain.real, implementation="scan")
+    return alpha, scales.sum(-1), parents
+
+
+@jax.jit
+def _log_partition(chain: _Chain) -> Array:
+    return _forward(chain, jax.nn.logsumexp, jnp.zeros_like(chain.scores))[1]
+
+
+def _log_likelihood(chain: _Chain, labels: ArrayLike, labelled: ArrayLike | None) -> tuple[Array, Array]:
+    """The paths that agree with the labels, as a share of all paths. Also gives which labels count."""
+    labels, classes = step_labels(chain.scores, labels), chain.scores.shape[-1]
+    known = chain.real if labelled is None else chain.real & real_steps(labels, None, labelled)
+    labels = zero_padding(labels, known)
+    agrees = jax.nn.one_hot(labels, classes, dtype=bool) | ~known[..., None]
+    both = jnp.stack([jnp.where(agrees, chain.scores, NEVER), chain.scores])
+    agreeing, log_z = jax.vmap(lambda scores: _log_partition(chain._replace(scores=scores)))(both)
+    log_p = jnp.where(restore_never(agreeing) == -jnp.inf, -jnp.inf, agreeing - log_z)
+    return jnp.where(jnp.isnan(log_z), jnp.nan, log_p) * one_if_class(labels, classes).min(
+        -1, initial=1
+    ), known
+
+
+@jax.jit
+def _path(chain: _Chain, key: Array | None) -> Array:
+    """The best path or, with a key, a draw: forward filtering, then backward sampling by Gumbel noise."""
+    *batch, time, classes = chain.scores.shape
+    shape, dtype = (*batch, time + 1, classes), chain.scores.dtype
+    noise = jnp.zeros(shape, dtype) if key is None else jax.random.gumbel(key, shape, dtype)
+    alpha, total, parents = _forward(chain, jnp.max if key is None else jax.nn.logsumexp, noise[..., 1:, :])
+    labels = jnp.broadcast_to(jnp.arange(classes), parents.shape)
+    path = trace_back(parents, labels, (alpha + noise[..., 0, :]).argmax(-1), mask=chain.real)
+    return jnp.where(chain.real & ~_has_path(total)[..., None], -1, path)
+
+
+def _has_path(total: Array) -> Array:
+    return jnp.isfinite(restore_never(total))

@@ -1,0 +1,56 @@
+"""Which label may follow which in a CRF, and how well."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+
+class Transitions(NamedTuple):
+    """A value for each way to start, continue and end a sequence: scores, or booleans for what is allowed."""
+
+    start: Any  # [classes]
+    pairs: Any  # [classes, classes], from the row's label to the column's
+    end: Any  # [classes]
+
+
+def constrain(transitions: Transitions, allowed: Transitions) -> Transitions:
+    """The scores `transitions`, with -inf for all that is not `allowed`."""
+    classes = len(transitions.start)
+    check_transitions(allowed, classes)
+    if any(jnp.asarray(part).dtype != bool for part in allowed):
+        raise ValueError(f"allowed must hold booleans, got {[str(jnp.asarray(a).dtype) for a in allowed]}.")
+    return Transitions(
+        *(
+            jnp.where(jnp.asarray(ok), scores, -jnp.inf)
+            for scores, ok in zip(transitions, allowed, strict=True)
+        )
+    )
+
+
+def bio_transitions(tags: Sequence[str]) -> Transitions:
+    """What is allowed among the tags `O`, `B-X` and `I-X`: `I-X` comes only after `B-X` or `I-X`.
+
+    >>> bio_transitions(["O", "B-PER", "I-PER"]).pairs.astype(int).tolist()
+    [[1, 1, 0], [1, 1, 1], [1, 1, 1]]
+    """
+    for tag in tags:
+        if tag not in ("O", "B", "I") and not tag.startswith(("B-", "I-")):
+            raise ValueError(
+                f"BIO tags must be O, B-X or I-X, got {tag!r}. For another scheme, build the `Transitions`."
+            )
+    inside, outside = (np.array([tag[0] == letter for tag in tags]) for letter in "IO")
+    kinds = np.array([tag[2:] for tag in tags])
+    continues = ~outside[:, None] & (kinds[:, None] == kinds[None])
+    return Transitions(~inside, ~inside[None] | continues, np.ones(len(tags), bool))
+
+
+def check_transitions(transitions: Transitions, classes: int) -> None:
+    wanted = [(classes,), (classes, classes), (classes,)]
+    shapes = [np.shape(part) for part in transitions] if isinstance(transitions, Transitions) else None
+    if shapes != wanted:
+        raise ValueError(
+            f"{classes} classes need Transitions(start, pairs, end) of shapes {wanted}, "
+            f"got {shapes or type(transitions).__name__}."
+        )
