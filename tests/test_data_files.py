@@ -156,5 +156,5 @@ def test_the_data_folder_replaces_the_network(published, tmp_path, monkeypatch):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(ValueError, match="ud-english-ewt, ud-korean-gsd, .* got 'ewt'"):
+    with pytest.raises(ValueError, match=r"ud-english-ewt, ud-korean-gsd, .* got 'ewt'"):
         dataset_files("ewt")

@@ -98,7 +98,7 @@ def bucket_batches(
     """
     if steps_per_batch < 1:
         raise ValueError(f"steps_per_batch must be at least 1, got {steps_per_batch}.")
-    sizes = np.array([bucket_length(n, shortest=shortest, growth=growth) for n in _checked(lengths)])
+    sizes = np.array([bucket_length(n, shortest=shortest, growth=growth) for n in checked_lengths(lengths)])
     rng = np.random.default_rng(seed)
     order = np.arange(len(sizes)) if seed is None else rng.permutation(len(sizes))
     batches = []
@@ -128,7 +128,7 @@ def pack(lengths: ArrayLike, width: int) -> Packing:
     >>> packing.segment_ids.tolist()
     [[0, 0, 0, 2], [1, 1, -1, -1]]
     """
-    sizes = _checked(lengths)
+    sizes = checked_lengths(lengths)
     if sizes.max(initial=1) > width:
         raise ValueError(
             f"pack never cuts: width must be at least {sizes.max(initial=1)}, got {width}. "
@@ -153,7 +153,7 @@ def pack(lengths: ArrayLike, width: int) -> Packing:
     return Packing(steps, segment_ids, np.array(filled, np.int32), starts)
 
 
-def _checked(lengths: ArrayLike) -> np.ndarray:
+def checked_lengths(lengths: ArrayLike) -> np.ndarray:
     array = np.asarray(lengths)
     if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
         raise ValueError(
