@@ -100,16 +100,15 @@ def test_the_widest_weights_fit_on_the_chip(rows, units, precision, platform, pr
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("x64", [False, True])
-def test_the_kernels_lower_under_shard_map_and_x64(x64, platform, pretend):
+def test_the_kernels_lower_on_a_mesh_and_under_x64(x64, platform, pretend):
     pretend(platform)
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
 
-    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
     def outputs(cell, xs):
         return seqjax.scan(cell, None, xs, mask=xs[..., 0] > 0, implementation="fused")[1]
 
     args = make_cell("lstm", 3, 40), noise(4, 6, 3)
-    with jax.enable_x64(x64):
+    with jax.enable_x64(x64), jax.set_mesh(mesh):
         fun = jax.value_and_grad(lambda *args: outputs(*args).sum())
         assert kernels_and_loops(platform, fun, *args) == (2, 0)
 

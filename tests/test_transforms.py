@@ -171,20 +171,73 @@ def test_export_holds_no_kernel(shape, implementation):
     assert_close(exported.call(xs, lengths), expected("grad"))
 
 
-def sharded(kind):
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind,) * 2, devices=jax.devices("cpu"))
+def sharded(kind, shape=(2, 2)):
+    mesh = jax.make_mesh(
+        shape, ("data", "model")[: len(shape)], (kind,) * len(shape), devices=jax.devices("cpu")[:4]
+    )
     specs = jax.P(), jax.P("data"), jax.P("data")
     return mesh, specs, jax.device_put(arguments(), tuple(NamedSharding(mesh, spec) for spec in specs))
 
 
 @pytest.mark.usefixtures("on_cpu")
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_batch(kind, implementation):
-    (mesh, _, args), want = sharded(kind), expected("grad")
+@pytest.mark.parametrize(
+    ("kind", "shape", "is_known"),
+    [(AxisType.Auto, (4, 1), True), (AxisType.Auto, (2, 2), False), (AxisType.Explicit, (2, 2), True)],
+)
+def test_sharded_batch(kind, shape, is_known, implementation):
+    (mesh, _, args), want = sharded(kind, shape), expected("grad")
     with jax.set_mesh(mesh):
         compiled = jax.jit(grad(functools.partial(scanned, implementation))).lower(*args).compile()
         assert_close(compiled(*args), want)
     assert "all-gather" not in compiled.as_text()
+    assert compiled.as_text().count('target="seqjax_') == 2 * (is_known and implementation == "fused")
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(("kind", "rows"), [(AxisType.Auto, 3), (AxisType.Explicit, 4)])
+def test_a_sharded_batch_with_closed_over_weights_keeps_the_kernel(kind, rows):
+    mesh, _, (_, xs, lengths) = sharded(kind, (4,))
+
+    def loss(implementation, w, xs, lengths):
+        xs = xs[:rows].swapaxes(0, 1)
+        step = jax.checkpoint(lambda h, x, scale: (jax.nn.relu(h @ w + x * scale), jax.nn.softplus(h)))
+        options = {"lengths": lengths[:rows], "segment_ids": xs[..., 0] > 0, "context": xs[1]}
+        carry, ys = seqjax.bidirectional(
+            step, step, (xs[0], xs[2]), xs, time_major=True, implementation=implementation, **options
+        )
+        return jnp.sin(ys).sum() + (carry[0] * carry[1]).sum()
+
+    w, fused = noise(2, 2), functools.partial(loss, "fused")
+    want = jax.jit(grad(functools.partial(loss, "scan")))(w, *arguments()[1:])
+    w = jax.device_put(w, NamedSharding(mesh, jax.P()))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(grad(fused)).lower(w, xs, lengths).compile()
+        assert_close(compiled(w, xs, lengths), want)
+    assert compiled.as_text().count('target="seqjax_') == 2
+    assert_close(fused(w, xs, lengths), want[0])  # eagerly, and on the mesh that the arrays name
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_sharded_weights_on_an_explicit_mesh_are_left_in_place():
+    mesh, _, (_, xs, _) = sharded(AxisType.Explicit)
+    w = jax.device_put(noise(2, 2), NamedSharding(mesh, jax.P(None, "model")))
+    with jax.set_mesh(mesh):
+        assert seqjax.explain(add, xs[:, 0], xs).startswith("fused")
+        step = lambda h, x: (h + x, h @ w)  # noqa: E731
+        assert "nothing but the batch axes" in seqjax.explain(step, xs[:, 0], xs)
+        _, ys = seqjax.scan(step, xs[:, 0], xs, implementation="fused")
+    assert jax.typeof(ys).sharding.spec == jax.P("data", None, "model")
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_two_directions_under_shard_map_share_one_copy_of_whole_inputs():
+    mesh, cell = sharded(AxisType.Auto)[0], make_cell("lstm", 2, 3)
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    def outputs(lengths):
+        return seqjax.bidirectional(cell, cell, None, noise(2, 5, 2), lengths=lengths)[1]
+
+    assert "f32[2,5,2,2]" not in str(jax.make_jaxpr(outputs)(np.arange(4)))
 
 
 @pytest.mark.usefixtures("on_cpu")
@@ -221,9 +274,9 @@ def test_shard_map_over_parameters_with_segments(name, implementation):
 
 
 @pytest.mark.usefixtures("on_cpu")
-@pytest.mark.parametrize("mapped_outside", [False, True])
-def test_explicit_mesh_with_segments_and_a_carry_from_the_host(mapped_outside, implementation):
-    mesh, _, (cell, xs, lengths) = sharded(AxisType.Explicit)
+@pytest.mark.parametrize(("mapped_outside", "shape"), [(False, (2, 2)), (True, (2, 2)), (True, (4,))])
+def test_explicit_mesh_with_segments_and_a_carry_from_the_host(mapped_outside, shape, implementation):
+    mesh, _, (cell, xs, lengths) = sharded(AxisType.Explicit, shape)
     ids, start = np.tile([0, 0, 1], (4, 1)), seqjax.LSTMState(noise(4, 3), noise(4, 3, seed=1))
 
     def run(implementation, cell, xs, lengths):

@@ -3,5 +3,17 @@
 from seqjax.engine.back_ends import Choice
 from seqjax.engine.closure import Closure, close
 from seqjax.engine.entry import can_share_a_loop, choose, has_ordinary_arrays, scan
+from seqjax.engine.loop import KernelUse
+from seqjax.engine.moving import moved
 
-__all__ = ["Choice", "Closure", "can_share_a_loop", "choose", "close", "has_ordinary_arrays", "scan"]
+__all__ = [
+    "Choice",
+    "Closure",
+    "KernelUse",
+    "can_share_a_loop",
+    "choose",
+    "close",
+    "has_ordinary_arrays",
+    "moved",
+    "scan",
+]

@@ -62,14 +62,14 @@ def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Callable[[Loop, 
     """
     rows, steps, _ = ctx.avals_in[0].shape
     is_empty = not rows * steps * loop.tracks
-    if platform is None or not loop.use_kernel or internals.needs_portable_code(ctx) or is_empty:
+    if platform is None or loop.kernel == "never" or internals.needs_portable_code(ctx) or is_empty:
         return xla.run
     kernel = KERNELS[platform]
     try:
         kernel.check(loop.step)
     except Unsupported:  # a derivative may use an operation, or take room, that its function did not
         return xla.run
-    if loop.insists or platform == "cpu":  # on a CPU the rival was `lax.scan`, and `choose` has settled that
+    if loop.kernel == "always" or platform == "cpu":  # on a CPU, `choose` has weighed it against `lax.scan`
         return kernel.run
     pairs_of_tracks = -(-loop.tracks // 2)  # `is_faster` allows for two directions
     return kernel.run if kernel.is_faster(loop.step, rows * pairs_of_tracks, steps) else xla.run

@@ -12,7 +12,7 @@ from jax import Array
 from seqjax.engine import back_ends, internals, jaxprs, primitive
 from seqjax.engine.back_ends import Choice
 from seqjax.engine.closure import Closure, Code
-from seqjax.engine.loop import Loop
+from seqjax.engine.loop import KernelUse, Loop
 from seqjax.engine.step import (
     Inputs,
     Outputs,
@@ -54,20 +54,14 @@ def _staged(step: Closure, carry: Any, context: Any) -> tuple[Step, Callable[[Se
 
 
 def has_ordinary_arrays(tree: Any) -> bool:
-    """Whether no array is empty, of symbolic shape or on an explicit mesh. Those are left to `lax.scan`.
-
-    The mesh counts even where these arrays are whole, since `vmap` hides the sharding of its axis.
-    """
-    types = [jax.typeof(a) for a in jax.tree.leaves(tree)]
-    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types)]
-    is_sharded = any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.explicit_axes)
-    return not is_sharded and all(isinstance(n, int) and n for aval in types for n in aval.shape)
+    """Whether no array is empty or of symbolic shape. Those are left to `lax.scan`."""
+    return all(isinstance(n, int) and n for a in jax.tree.leaves(tree) for n in jax.typeof(a).shape)
 
 
 def _check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
     """Raises `Unsupported` unless the engine can run this step on these operands. `carry` may be types."""
     if not has_ordinary_arrays((step, xs, context)):
-        raise Unsupported("an operand is empty, has a symbolic shape or is on an explicit mesh")
+        raise Unsupported("an operand is empty or has a symbolic shape")
     if step.code.jaxpr.effects:
         raise Unsupported("the step has side effects or collectives")
     staged, _ = _staged(step, carry, context)
@@ -112,8 +106,7 @@ def scan(
     mask: Array | None,
     context: Any,
     reverse: tuple[bool, ...],
-    use_kernel: bool,
-    insists: bool,
+    kernel: KernelUse,
 ) -> tuple[Any, Any]:
     """Runs closures of one code side by side, each as a track with its own carry, inputs and direction.
 
@@ -136,5 +129,5 @@ def scan(
     )
     real = jnp.ones(inputs.xs[0].shape[:2], bool) if mask is None else mask
     real = internals.vary(real, internals.varying_axes([jax.typeof(inputs.xs[0])]))
-    loop = Loop(step, reverse, ragged=mask is not None, use_kernel=use_kernel, insists=insists)
+    loop = Loop(step, reverse, ragged=mask is not None, kernel=kernel)
     return steps[0].code.out_tree.unflatten(flat(primitive.run(loop, real[..., None], inputs)))

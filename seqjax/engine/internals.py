@@ -1,6 +1,7 @@
 """The semi-private JAX names that seqjax stands on. A new JAX release should break this file alone."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -20,10 +21,10 @@ instantiate_zeros = ad.instantiate_zeros
 is_undefined_primal = ad.is_undefined_primal
 
 
-def bind(eqn: Equation, args: Sequence[Any]) -> Sequence[Any]:
-    """Applies an equation's primitive to new arguments."""
+def bind(eqn: Equation, args: Sequence[Any], mesh: Any = None) -> Sequence[Any]:
+    """Applies an equation's primitive to new arguments, on its own mesh or on another."""
     params: Any = eqn.primitive.get_bind_params(eqn.params)
-    with eqn.ctx.manager:
+    with eqn.ctx.manager, nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh):
         out = eqn.primitive.bind(*args, **params)
     return out if eqn.primitive.multiple_results else [out]
 

@@ -7,6 +7,8 @@ import jax
 
 from seqjax.engine.internals import Atom, Aval, Equation, Literal, Var, bind, called_jaxpr
 
+Bind = Callable[[Equation, Sequence[Any]], Sequence[Any]]
+
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """The distinct variables among `atoms`, in order."""
@@ -14,7 +16,11 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
 
 
 def evaluate(
-    eqns: Iterable[Equation], known: Mapping[Var, Any], outputs: Iterable[Atom], inline: Collection[str] = ()
+    eqns: Iterable[Equation],
+    known: Mapping[Var, Any],
+    outputs: Iterable[Atom],
+    inline: Collection[str] = (),
+    bind: Bind = bind,
 ) -> list[Any]:
     """Runs equations on `known` values. Calls whose primitive is named in `inline` are entered."""
     values = dict(known)
@@ -27,7 +33,7 @@ def evaluate(
         if eqn.primitive.name in inline:
             inner = called_jaxpr(eqn)
             results: Sequence[Any] = call(
-                getattr(inner, "jaxpr", inner), [*getattr(inner, "consts", ()), *args], inline
+                getattr(inner, "jaxpr", inner), [*getattr(inner, "consts", ()), *args], inline, bind
             )
         else:
             results = bind(eqn, args)
@@ -35,10 +41,10 @@ def evaluate(
     return [read(atom) for atom in outputs]
 
 
-def call(jaxpr: Any, args: Sequence[Any], inline: Collection[str] = ()) -> list[Any]:
+def call(jaxpr: Any, args: Sequence[Any], inline: Collection[str] = (), bind: Bind = bind) -> list[Any]:
     """Runs a jaxpr on its constants and arguments."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
-    return evaluate(jaxpr.eqns, known, jaxpr.outvars, inline)
+    return evaluate(jaxpr.eqns, known, jaxpr.outvars, inline, bind)
 
 
 def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], inline: Collection[str]) -> Any:

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax import Array
 
 from seqjax.engine.step import Inputs, Step, hoist, trace
+
+KernelUse = Literal["never", "if faster", "always"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +29,14 @@ class Loop:
     Attributes:
         reverse: each track's direction.
         ragged: whether the mask can be False anywhere.
-        use_kernel: whether to run the device's kernel where it can serve the step.
-        insists: whether to do so also where it is not known to be faster.
+        kernel: when to run the device's kernel, where it can serve the step.
         residuals: how many of the last ys are read only by loops with this mask, and so need no zeros.
     """
 
     step: Step
     reverse: tuple[bool, ...]
     ragged: bool
-    use_kernel: bool
-    insists: bool = False
+    kernel: KernelUse
     residuals: int = 0
 
     @property

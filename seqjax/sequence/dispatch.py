@@ -13,11 +13,12 @@ from jax import Array
 
 from seqjax import engine
 from seqjax.engine import internals
-from seqjax.sequence import reference
+from seqjax.sequence import reference, sharding
 from seqjax.sequence.layout import Layout
 from seqjax.sequence.tracing import Direction, cast, trace_direction
 
 IMPLEMENTATIONS = ("scan", "xla", "fused")
+NO_SPLIT = engine.Choice("scan", "on an explicit mesh, nothing but the batch axes may be sharded")
 
 
 class Options(NamedTuple):
@@ -42,8 +43,24 @@ def requested(implementation: str | None) -> str | None:
 def choose(
     direction: Direction, xs: Any, context: Any, layout: Layout, implementation: str | None
 ) -> engine.Choice:
-    shape = layout.rows, layout.steps
-    return engine.choose(direction.step, direction.carry_types, (xs, layout), context, shape, implementation)
+    return _plan([direction], xs, context, layout, implementation)[1][0]
+
+
+def _plan(
+    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, asked: str | None
+) -> tuple[sharding.Split | None, list[engine.Choice]]:
+    """How to divide the rows among devices, unless that is left to XLA, and how each direction runs."""
+    mesh = sharding.mesh_of((xs, layout))
+    split = None if mesh is None else sharding.find_split(mesh, directions, xs, layout)
+    is_explicit = sharding.is_explicit(mesh or sharding.mesh_of(directions))
+    if is_explicit and not split and asked != "scan":
+        return None, [NO_SPLIT] * len(directions)
+    shape = split.rows_each(layout.rows) if split else layout.rows, layout.steps
+    choices = [engine.choose(d.step, d.carry_types, (xs, layout), context, shape, asked) for d in directions]
+    names = [choice.implementation for choice in choices]
+    if "scan" not in names:
+        return split if is_explicit or "fused" in names else None, choices
+    return None, [NO_SPLIT if is_explicit and c.implementation != "scan" else c for c in choices]
 
 
 def is_plain_data(cell: Any) -> bool:
@@ -88,8 +105,18 @@ class _Pass(NamedTuple):
 def _run(
     directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, options: Options
 ) -> tuple[list[Any], Any]:
+    split, _ = _plan(directions, xs, context, layout, options.implementation)
+    here = functools.partial(_run_here, options=options)
+    return (
+        split.run(here, directions, xs, context, layout) if split else here(directions, xs, context, layout)
+    )
+
+
+def _run_here(
+    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, options: Options
+) -> tuple[list[Any], Any]:
     asked = options.implementation
-    names = [_implementation(direction, xs, context, layout, asked) for direction in directions]
+    names = _implementations(directions, xs, context, layout, asked)
     passes = _passes(directions, layout.to_steps(xs), layout.to_rows(context), layout, options.reverse)
     if names[0] != "scan" and engine.can_share_a_loop([each.step for each in passes]):
         carry, ys = _as_tracks(passes, names[0], asked)
@@ -105,34 +132,42 @@ def _run(
 _run_compiled = jax.jit(_run, static_argnames="options")
 
 
-def _implementation(direction: Direction, xs: Any, context: Any, layout: Layout, name: str | None) -> str:
-    choice = choose(direction, xs, context, layout, name)
-    is_refused = name == "fused" and choice.implementation != name
-    if is_refused and engine.has_ordinary_arrays((direction.step, xs, context, layout)):
-        raise ValueError(
-            f"implementation='fused' cannot run this step: {choice.reason}. "
-            "Leave `implementation` unset to run the fastest one that can."
-        )
-    return choice.implementation
+def _implementations(
+    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, asked: str | None
+) -> list[str]:
+    split, choices = _plan(directions, xs, context, layout, asked)
+    if split:  # `shard_map` has left the mesh as it was, since a `vmap` holds its axes
+        return ["scan"] * len(directions)
+    for direction, choice in zip(directions, choices, strict=True):
+        is_refused = asked == "fused" and choice.implementation != asked and choice != NO_SPLIT
+        if is_refused and engine.has_ordinary_arrays((direction.step, xs, context, layout)):
+            raise ValueError(
+                f"implementation='fused' cannot run this step: {choice.reason}. "
+                "Leave `implementation` unset to run the fastest one that can."
+            )
+    return [choice.implementation for choice in choices]
 
 
 def _passes(
     directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, reverse: Sequence[bool]
 ) -> list[_Pass]:
-    real, context = _sharded_like(xs, (layout.real_steps(), context))
+    real, context = sharding.sharded_like(xs, (layout.real_steps(), context))
+    # Directions of one code get the very same inputs, which the engine then keeps once.
+    inputs = {each.step.code: _varying_like(each.step, (xs, real, context)) for each in directions}
     passes = []
     for direction, backwards in zip(directions, reverse, strict=True):
         carry = _first_carry(direction, xs, real, layout, backwards)
         restarts = None if layout.segment_ids is None else layout.restarts(backwards)
-        carry, restarts = _sharded_like(xs, (carry, restarts))
-        operands = _varying_like(direction.step, (carry, (xs, restarts), real, context))
-        passes.append(_Pass(direction.step, *operands, backwards))  # type: ignore[call-arg]
+        carry, restarts = _varying_like(direction.step, sharding.sharded_like(xs, (carry, restarts)))
+        its_xs, its_real, its_context = inputs[direction.step.code]
+        passes.append(_Pass(direction.step, carry, (its_xs, restarts), its_real, its_context, backwards))
     return passes
 
 
 def _as_tracks(passes: Sequence[_Pass], name: str, asked: str | None) -> tuple[Any, Any]:
     steps, carries, xs, (real, *_), (context, *_), reverse = zip(*passes, strict=True)
-    return engine.scan(steps, carries, xs, real, context, reverse, name == "fused", asked == "fused")
+    kernel: engine.KernelUse = "never" if name != "fused" else "always" if asked == "fused" else "if faster"
+    return engine.scan(steps, carries, xs, real, context, reverse, kernel)
 
 
 def _alone(only: _Pass, name: str, asked: str | None) -> tuple[Any, Any]:
@@ -150,15 +185,6 @@ def _first_carry(direction: Direction, xs: Any, real: Array | None, layout: Layo
         first, flags = _varying_like(direction.start, (reference.first_flagged(flags, xs, reverse), flags))
         carry = reference.initial_carry(direction.start, first, None if real is None else flags.any(1))
     return jax.tree.map(lambda a, aval: cast(a, aval.dtype), carry, direction.carry_types)
-
-
-def _sharded_like(xs: Any, tree: Any) -> Any:
-    """On an explicit mesh, shards the rows of every array as those of `xs` are."""
-    sharding = jax.typeof(jax.tree.leaves(xs)[0]).sharding
-    if not sharding.mesh.explicit_axes:
-        return tree
-    specs = jax.tree.map(lambda a: jax.P(sharding.spec[0], *jax.typeof(a).sharding.spec[1:]), tree)
-    return jax.tree.map(lambda a, spec: jax.sharding.reshard(a, sharding.update(spec=spec)), tree, specs)
 
 
 def _varying_like(closure: engine.Closure, tree: Any) -> Any:
