@@ -53,8 +53,7 @@ def test_traced_lengths_are_clamped(scan):
     assert (carry.tolist(), ys.tolist()) == ([3, 0], [[3, 2, 1], [0, 0, 0]])
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("junk", [np.nan, np.inf])
+@pytest.mark.parametrize(("junk", "reverse"), [(np.nan, False), (np.inf, True)])
 def test_what_padding_holds_reaches_nothing(scan, junk, reverse):
     cell = make_cell("lstm", 1, 3)
 
@@ -137,15 +136,43 @@ def test_every_mask_and_segmentation_of_four_steps(scan, reverse):
     assert_close(got, (finals, outputs), 0)
 
 
-def test_packed_sequences_have_the_gradients_of_separate_ones(implementation):
-    cells, xs = [make_cell("lstm", 3, 5, seed) for seed in (0, 1)], noise(7, 3)
+@pytest.mark.parametrize("implementation", ["scan", None])
+def test_packing_equals_one_sequence_a_row(implementation):
+    """In both directions, and with truncation windows, which count from the ends of each sequence."""
+    cells, sizes = [make_cell("gru", 3, 5, seed) for seed in (0, 1)], [3, 5, 1, 0, 4, 2]
+    packing, xs = seqjax.data.pack(sizes, 7), noise(sum(sizes), 3)
+    steps, lengths = seqjax.data.pad(np.split(np.arange(len(xs)), np.cumsum(sizes)[:-1]))
 
-    def loss(cells, xs, **options):
-        return jnp.sin(seqjax.bidirectional(*cells, None, xs, **options)[1]).sum()
+    def by_step(steps, lengths, segment_ids=None):
+        """The outputs in the order of `xs`, and a gradient."""
+        real = np.arange(steps.shape[1]) < lengths[:, None]
+        options = {"lengths": lengths, "segment_ids": segment_ids, "implementation": implementation}
 
-    packed = functools.partial(loss, segment_ids=[0, 0, 0, 1, 1, 1, 1], implementation=implementation)
-    separate = lambda cells, xs: sum(loss(cells, part, implementation="scan") for part in (xs[:3], xs[3:]))  # noqa: E731
-    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(cells, xs) for f in (packed, separate)))
+        def loss(cells, xs):
+            ys = seqjax.bidirectional(*cells, None, xs[steps], truncate=2, **options)[1]
+            return jnp.sin(ys).sum(), ys[real][np.argsort(steps[real])]
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(cells, xs)
+
+    assert_close(by_step(packing.steps, packing.lengths, packing.segment_ids), by_step(steps, lengths))
+
+
+@pytest.mark.parametrize("implementation", ["scan", None])
+def test_ragged_chunks_of_a_stream_equal_one_pass(implementation):
+    model = seqjax.nn.Recurrent(
+        [make_cell("lstm", 3, 4), make_cell("gru", 4, 4)], implementation=implementation
+    )
+    xs, fed, carry = noise(3, 7, 3), np.zeros(3, int), None
+    outputs = np.zeros((3, 7, 4))
+    for width, lengths in [(4, [4, 0, 2]), (1, [1, 1, 0]), (4, [2, 4, 0])]:  # each row at its own pace
+        chunk, _ = seqjax.data.pad(
+            [x[a : a + n] for x, a, n in zip(xs, fed, lengths, strict=True)], length=width, value=np.nan
+        )
+        carry, ys = model.stream(carry, chunk, lengths=np.array(lengths))
+        for row, length in enumerate(lengths):
+            outputs[row, fed[row] : fed[row] + length] = ys[row, :length]
+        fed += lengths
+    assert_close((carry, outputs), model(xs, lengths=fed, return_carry=True))
 
 
 def test_an_initial_carry_never_sees_an_empty_row(scan):

@@ -1,6 +1,7 @@
 """Cells whose state follows h' = a h + b, with a and b from the input alone. They run parallel in time."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,7 +12,7 @@ from jax.lax import PrecisionLike
 from jax.nn import log_sigmoid, sigmoid
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import DenseCell, init_dense, like
+from seqjax.cells.base import STATIC, DenseCell, init_dense, like, with_gate_bias
 
 
 class LinearCell:
@@ -62,18 +63,33 @@ class LinearCell:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Gated(LinearCell):
-    """A linear cell whose `gates` vectors lie side by side in `x @ input_weights + bias`."""
+class _Dense(LinearCell):
+    """A linear cell that multiplies and checks its input as a `DenseCell` does."""
 
     input_weights: Array
-    bias: Array
-    precision: Any = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
-    gates: ClassVar[int]
+    precision: Any = dataclasses.field(default=None, kw_only=True, metadata=STATIC)
     num_feature_axes: ClassVar[int] = 1
+    input_size: ClassVar[Any] = DenseCell.input_size
+    affine: ClassVar[Any] = DenseCell.affine
+    check_widths: ClassVar[Any] = DenseCell.check_widths
 
-    @property
-    def input_size(self) -> int:
-        return self.input_weights.shape[-2]
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5), static_argnames=("kernel_init", "bias_init"))
+def _init_affine(
+    key: Array, *settings: Any, kernel_init: Any = None, bias_init: Any = None
+) -> tuple[Any, Any]:
+    """`init_dense` without U, which under `jit` is never drawn."""
+    weights, _, bias = init_dense(key, *settings, kernel_init=kernel_init, bias_init=bias_init)
+    return weights, bias
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Gated(_Dense):
+    """A linear cell whose `gates` vectors lie side by side in `x @ input_weights + bias`."""
+
+    bias: Array | None
+    gates: ClassVar[int]
+    keeping_gate: ClassVar[tuple[int, int]]  # its index, and the sign with which it keeps the state
 
     @property
     def hidden_size(self) -> int:
@@ -86,16 +102,20 @@ class _Gated(LinearCell):
         input_size: int,
         hidden_size: int,
         *,
+        use_bias: bool = True,
+        forget_bias: float = 0.0,
         dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
+        **initializers: Any,
     ) -> Self:
-        """A new cell, with Glorot-uniform weights for each gate and a zero bias."""
-        weights, _, bias = init_dense(key, input_size, hidden_size, cls.gates, dtype)
-        return cls(weights, bias, precision=precision)
+        """A new cell. A larger `forget_bias` keeps h for longer. It takes `kernel_init` and `bias_init`."""
+        w, b = _init_affine(key, input_size, hidden_size, cls.gates, dtype, use_bias, **initializers)
+        gate, sign = cls.keeping_gate
+        return cls(w, with_gate_bias(b, gate, hidden_size, sign * forget_bias), precision=precision)
 
     def split_gates(self, x: Array) -> list[Array]:
-        DenseCell.check_widths(self, x)
-        return jnp.split(DenseCell.affine(self, x, self.input_weights, self.bias), self.gates, axis=-1)
+        self.check_widths(x)
+        return jnp.split(self.affine(x, self.input_weights, self.bias), self.gates, axis=-1)
 
 
 @jax.tree_util.register_dataclass
@@ -112,7 +132,7 @@ class MinGRUCell(_Gated):
         (2, 5)
     """
 
-    gates: ClassVar[int] = 2
+    gates, keeping_gate = 2, (0, -1)
 
     @jax.jit
     def coefficients(self, x: Array) -> tuple[Array, Array]:
@@ -134,7 +154,7 @@ class MinLSTMCell(_Gated):
         (2, 5)
     """
 
-    gates: ClassVar[int] = 3
+    gates, keeping_gate = 3, (1, 1)
 
     @jax.jit
     def coefficients(self, x: Array) -> tuple[Array, Array]:
@@ -155,7 +175,7 @@ class LRUState(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class LRUCell(LinearCell):
+class LRUCell(_Dense):
     """The linear recurrent unit (Orvieto et al. 2023). Its carry is an `LRUState` of `state_size` units.
 
         h' = exp(-exp(log_decay) + i exp(log_phase)) h + exp(log_gain) (x B)
@@ -173,18 +193,11 @@ class LRUCell(LinearCell):
         ((2, 8), (2, 5))
     """
 
+    output_weights: Array
+    skip_weights: Array
     log_decay: Array
     log_phase: Array
     log_gain: Array
-    input_weights: Array
-    output_weights: Array
-    skip_weights: Array
-    precision: Any = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
-    num_feature_axes: ClassVar[int] = 1
-
-    @property
-    def input_size(self) -> int:
-        return self.skip_weights.shape[-2]
 
     @property
     def hidden_size(self) -> int:
@@ -208,18 +221,14 @@ class LRUCell(LinearCell):
             raise ValueError(
                 f"An LRU needs 0 <= radii <= 1 in order and max_phase > 0, got {radii}, {max_phase}."
             )
-        states, keys = hidden_size if state_size is None else state_size, jax.random.split(key, 4)
-        sizes = (input_size, states, 2), (2 * states, hidden_size, 1), (input_size, hidden_size, 1)
-        weights = [init_dense(key, *size, dtype)[0] for key, size in zip(keys, sizes, strict=False)]
-        ring, angle = jax.random.uniform(keys[3], (2, states), minval=1e-6)
-        squared = jnp.clip(radii[0] ** 2 + ring * (radii[1] ** 2 - radii[0] ** 2), 1e-6, 1 - 1e-6)
-        positives = -jnp.log(squared) / 2, max_phase * angle, jnp.sqrt(1 - squared)
-        return cls(*(jnp.log(a).astype(dtype) for a in positives), *weights, precision=precision)
+        states = hidden_size if state_size is None else state_size
+        arrays = _init_lru(key, input_size, hidden_size, states, dtype, radii, max_phase)
+        return cls(*arrays, precision=precision)
 
     @jax.jit
     def coefficients(self, x: Array) -> tuple[LRUState, LRUState]:
-        DenseCell.check_widths(self, x)
-        real, imag = jnp.split(DenseCell.affine(self, x, self.input_weights), 2, axis=-1)
+        self.check_widths(x)
+        real, imag = jnp.split(self.affine(x, self.input_weights), 2, axis=-1)
         decay, phase, gain = (jnp.exp(like(real, a)) for a in (self.log_decay, self.log_phase, self.log_gain))
         radius = jnp.exp(-decay)
         return LRUState(radius * jnp.cos(phase), radius * jnp.sin(phase)), LRUState(gain * real, gain * imag)
@@ -230,5 +239,18 @@ class LRUCell(LinearCell):
 
     @jax.jit
     def read_out(self, h: LRUState, x: Array) -> Array:
-        recalled = DenseCell.affine(self, jnp.concatenate(h, -1), self.output_weights)
-        return recalled + DenseCell.affine(self, x, self.skip_weights)
+        recalled = self.affine(jnp.concatenate(h, -1), self.output_weights)
+        return recalled + self.affine(x, self.skip_weights)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _init_lru(
+    key: Array, inputs: int, outputs: int, states: int, dtype: DTypeLike, radii: Any, max_phase: float
+) -> list[Array]:
+    key, *keys = jax.random.split(key, 4)
+    sizes = (inputs, states, 2), (2 * states, outputs, 1), (inputs, outputs, 1)
+    weights = [init_dense(each, *size, dtype)[0] for each, size in zip(keys, sizes, strict=True)]
+    ring, angle = jax.random.uniform(key, (2, states), minval=1e-6)
+    squared = jnp.clip(radii[0] ** 2 + ring * (radii[1] ** 2 - radii[0] ** 2), 1e-6, 1 - 1e-6)
+    positives = -jnp.log(squared) / 2, max_phase * angle, jnp.sqrt(1 - squared)
+    return [*weights, *(jnp.log(a).astype(dtype) for a in positives)]

@@ -66,7 +66,7 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
     def row_step(carry: Any, now: tuple[Any, Array | None], row_context: Any) -> tuple[Any, Any]:
         x, restart = now
         if restart is not None:
-            fresh = initial_carry(x) if initial_carry else jax.tree.map(_blank, carry)
+            fresh = initial_carry(x) if initial_carry else jax.tree.map(blank, carry)
             carry = jax.tree.map(
                 lambda a, b: jnp.where(restart, cast(a, b.dtype), b), _shaped_like(fresh, carry), carry
             )
@@ -100,7 +100,7 @@ def cast(a: Any, dtype: Any) -> Array:
     return a if jnp.issubdtype(dtype, jax.dtypes.extended) else jnp.asarray(a, dtype)
 
 
-def _blank(leaf: Array) -> Array:
+def blank(leaf: Array) -> Array:
     """Zeros, except for a key: restarting that would give every segment the same noise."""
     return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else jnp.zeros_like(leaf)
 
