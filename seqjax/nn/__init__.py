@@ -1,5 +1,26 @@
 """Flax NNX modules. They hold parameters and random state, and leave the maths to the pure functions."""
 
-from seqjax.nn.recurrent import GRU, LSTM, RNN, Recurrent
+from seqjax.nn.baselines import Markov, WindowNetwork
+from seqjax.nn.heads import CRF, CTC, Bernoulli, Categorical, GaussianMixture, Head
+from seqjax.nn.layers import GRU, LRU, LSTM, MGU, RNN, ConvLSTM, MinGRU, MinLSTM
+from seqjax.nn.recurrent import Recurrent
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent"]
+__all__ = [
+    "CRF",
+    "CTC",
+    "GRU",
+    "LRU",
+    "LSTM",
+    "MGU",
+    "RNN",
+    "Bernoulli",
+    "Categorical",
+    "ConvLSTM",
+    "GaussianMixture",
+    "Head",
+    "Markov",
+    "MinGRU",
+    "MinLSTM",
+    "Recurrent",
+    "WindowNetwork",
+]

@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from seqjax.sequence import dispatch
+
 
 class CellParameters(nnx.Module):
     """A pytree cell's leaves, named after their place in it. Floating arrays are `nnx.Param`s."""
 
     def __init__(self, cell: Any) -> None:
         leaves, self._structure = jax.tree.flatten_with_path(cell, is_leaf=_is_variable)
+        self._is_plain_data = dispatch.is_plain_data(cell)
         self._fields: tuple[tuple[str, bool], ...] = ()  # each leaf's name, and whether it was an array
         for path, leaf in leaves:
             name = jax.tree_util.keystr(path, simple=True, separator="_")
@@ -38,9 +41,9 @@ def read(held: Any) -> Any:
     return jax.tree.unflatten(held._structure, leaves_of(held)) if isinstance(held, CellParameters) else held
 
 
-def structure_of(cells: Any) -> Any:
-    """The structure that rebuilds pytree cells from their `leaves_of`, end to end."""
-    return jax.tree.structure(cells, is_leaf=_is_variable)
+def structure_of(held: Any) -> Any:
+    """What rebuilds a held dataclass of arrays from its `leaves_of`. None for any other cell."""
+    return held._structure if isinstance(held, CellParameters) and held._is_plain_data else None
 
 
 def leaves_of(held: CellParameters) -> list[Any]:

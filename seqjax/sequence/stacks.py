@@ -1,10 +1,17 @@
 """Layers on top of each other: over whole sequences, or one step at a time."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from seqjax.cells.dropout import Noise
+from seqjax.sequence.layout import Layout
+from seqjax.sequence.noise import with_noise
+from seqjax.sequence.reference import where, zeros_like
 from seqjax.sequence.scans import Merge, StepFunction, bidirectional, layout_for, scan
 
 Layer = StepFunction | tuple[StepFunction, StepFunction]
@@ -17,8 +24,10 @@ def stack(
     *,
     merge: Merge = "concat",
     between: Callable[[Any], Any] | None = None,
+    residual: bool = False,
+    noise: Noise | None = None,
     **options: Any,
-) -> tuple[tuple[Any, ...], Any]:
+) -> tuple[Any, ...]:
     """Scans each layer over the outputs of the one before.
 
     Args:
@@ -26,10 +35,14 @@ def stack(
         carry: one carry for each layer, or None to ask the cells.
         merge: how bidirectional layers join their directions.
         between: applied to the outputs of every layer but the last; dropout, for example.
+        residual: whether to add a layer's input to its output, wherever they have one shape. What is added
+            has not passed through `between` or `noise`.
+        noise: variational dropout, zoneout and DropConnect, drawn afresh for each layer.
         **options: `lengths`, `mask` and the other options of `scan`.
 
     Returns:
         A tuple of the layers' final carries, and the last layer's outputs.
+        With `return_states`, also a tuple of the layers' carries at every step.
 
     Example:
         >>> import jax, jax.numpy as jnp, seqjax
@@ -39,18 +52,29 @@ def stack(
         >>> len(carry), ys.shape
         (2, (7, 5, 2))
     """
-    finals: list[Any] = []
-    if len(layers) > 1:  # later layers' inputs may have other feature axes, but the batch axes stay
-        options["batch_ndim"] = layout_for(_first_step(layers), xs, **options).batch_ndim
-    for layer, start in zip(layers, _by_layer(layers, carry), strict=True):
-        if finals and between is not None:
-            xs = between(xs)
-        if _is_pair(layer):
-            final, xs = bidirectional(*layer, start, xs, merge=merge, **options)  # type: ignore[misc]
-        else:
-            final, xs = scan(layer, start, xs, **options)  # type: ignore[arg-type]
+    if len(layers) > 1 or residual or noise is not None:
+        layout = layout_for(_directions(layers[0])[0], xs, **options)
+        options["batch_ndim"] = layout.batch_ndim  # later layers' inputs may have other feature axes
+    context, finals, states, shapes = options.pop("context", None), [], [], [_shapes(xs)]
+    for index, (layer, start) in enumerate(zip(layers, _by_layer(layers, carry), strict=True)):
+        steps, inputs, given = _directions(layer), between(xs) if index and between else xs, context
+        if noise is not None:
+            key, starts = jax.random.fold_in(noise.key, index), _by_direction(layer, start)
+            steps, inputs, given = with_noise(noise, key, steps, starts, inputs, context, layout)
+        run: Any = functools.partial(bidirectional, merge=merge) if _is_pair(layer) else scan
+        final, ys, *every_state = run(*steps, start, inputs, context=given, **options)
+        shapes.append(_shapes(ys))
+        if residual and shapes[-1] == shapes[-2]:
+            ys = jax.tree.map(jnp.add, ys, xs if index else _without_padding(xs, layout))
+        xs = ys
         finals.append(final)
-    return tuple(finals), xs
+        states += every_state
+    if residual and not any(map(operator.eq, shapes, shapes[1:])):
+        raise ValueError(
+            "residual=True needs a layer whose output has the shape of its input, but the shapes from the "
+            f"input on are {shapes}. Give two layers one width, or project the input to that of the first."
+        )
+    return (tuple(finals), xs, tuple(states)) if states else (tuple(finals), xs)
 
 
 def stack_step(
@@ -58,7 +82,7 @@ def stack_step(
 ) -> tuple[tuple[Any, ...], Any]:
     """Feeds one step `x`, `[*batch, *features]`, through every layer. Step by step, it equals `stack`.
 
-    It takes the options `context`, `batch_ndim` and `implementation` of `scan`.
+    It takes the options `residual`, `context`, `batch_ndim` and `implementation`.
 
     Example:
         >>> import jax, jax.numpy as jnp, seqjax
@@ -81,8 +105,22 @@ def check_streamable(layers: Sequence[Layer]) -> None:
         )
 
 
-def _first_step(layers: Sequence[Layer]) -> Any:
-    return layers[0][0] if _is_pair(layers[0]) else layers[0]  # type: ignore[index]
+def _directions(layer: Any) -> Sequence[Any]:
+    return layer if _is_pair(layer) else [layer]
+
+
+def _by_direction(layer: Layer, carry: Any) -> Sequence[Any]:
+    """A bidirectional carry that is no pair counts as None here, and is refused when the layer runs."""
+    return [carry] if not _is_pair(layer) else carry if _is_pair(carry) else [None, None]
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(jnp.shape, tree)
+
+
+def _without_padding(xs: Any, layout: Layout) -> Any:
+    real = layout.real_steps()
+    return xs if real is None else where(layout.from_steps(real), xs, zeros_like(xs))
 
 
 def _is_pair(layer: Layer) -> bool:

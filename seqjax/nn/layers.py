@@ -1,0 +1,172 @@
+"""Stacks of the built-in cells as NNX modules."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from seqjax import cells
+from seqjax.cells.base import is_size
+from seqjax.nn.recurrent import Recurrent
+from seqjax.sequence.scans import Merge, check_merge
+
+
+class _Stacked(Recurrent):
+    """Builds its layers from a built-in cell.
+
+    Args:
+        hidden_features: the width of every layer, or a list with one for each.
+        checkpoint: wraps each cell in `seqjax.Checkpointed`.
+        learn_carry: wraps each cell in `seqjax.LearnedCarry`, starting at zero.
+        **options: those of `Recurrent`, and those of the cell's `init`.
+    """
+
+    cell_type: Any
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int | Sequence[int],
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        merge: Merge = "concat",
+        time_major: bool = False,
+        implementation: str | None = None,
+        param_dtype: Any = jnp.float32,
+        checkpoint: bool = False,
+        learn_carry: bool = False,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        check_merge(merge)
+        shared = {
+            name: options.pop(name)
+            for name in inspect.signature(Recurrent.__init__).parameters
+            if name in options
+        }
+        widths, forward, backward = [in_features], [], []
+
+        def build(inputs: int, hidden: int) -> Any:
+            return self.cell_type.init(rngs.params(), inputs, hidden, dtype=param_dtype, **options)
+
+        def wrap(cell: Any) -> Any:
+            start = _carry_of_one_row(cell) if learn_carry else None
+            cell = cells.Checkpointed(cell) if checkpoint else cell
+            return cells.LearnedCarry(cell, start) if learn_carry else cell
+
+        for hidden in (by_layer := _by_layer(hidden_features, num_layers)):
+            forward.append(build(widths[-1], hidden))
+            width = getattr(forward[-1], "output_size", hidden)
+            widths.append(_merged_width(merge, width) if bidirectional else width)
+        if bidirectional:
+            backward = list(map(build, widths, by_layer))
+        self.in_features, self.out_features = in_features, widths[-1]
+        self.hidden_features = by_layer if isinstance(hidden_features, Sequence) else hidden_features
+        super().__init__(
+            list(map(wrap, forward)),
+            list(map(wrap, backward)),
+            merge=merge,
+            dropout=dropout,
+            time_major=time_major,
+            implementation=implementation,
+            rngs=rngs,
+            **shared,
+        )
+
+
+def _by_layer(hidden_features: int | Sequence[int], num_layers: int) -> tuple[int, ...]:
+    if not is_size(num_layers):
+        raise ValueError(f"num_layers must be a positive integer, got {num_layers!r}.")
+    if not isinstance(hidden_features, Sequence):
+        return (hidden_features,) * num_layers
+    if num_layers not in (1, len(hidden_features)):
+        raise ValueError(
+            f"hidden_features must hold a width for each of {num_layers} layers, got {hidden_features!r}. "
+            "Leave `num_layers` out."
+        )
+    return tuple(hidden_features)
+
+
+def _carry_of_one_row(cell: Any) -> Any:
+    """It has no spatial axes, so a convolutional cell learns one value for each channel."""
+    x = jnp.zeros((1,) * (cell.num_feature_axes - 1) + (cell.input_size,))
+    return jax.tree.map(jnp.ravel, cell.initial_carry(x))
+
+
+def _merged_width(merge: Merge, width: int) -> int:
+    if callable(merge):
+        one: Array = jax.ShapeDtypeStruct((width,), jnp.float32)  # type: ignore[assignment]
+        return jax.eval_shape(merge, one, one).size
+    return 2 * width if merge == "concat" else width
+
+
+class RNN(_Stacked):
+    """Layers of `seqjax.RNNCell`. It takes the options of that cell's `init`, and those of `Recurrent`.
+
+    Example:
+        >>> RNN(3, 4, activation="relu", rngs=nnx.Rngs(0))(jnp.ones((2, 5, 3))).shape
+        (2, 5, 4)
+    """
+
+    cell_type = cells.RNNCell
+
+
+class LSTM(_Stacked):
+    """Layers of `seqjax.LSTMCell`. It takes the options of that cell's `init`, and those of `Recurrent`.
+
+    Example:
+        >>> model = LSTM(3, 4, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+        >>> model(jnp.ones((2, 5, 3)), lengths=[5, 2]).shape
+        (2, 5, 8)
+    """
+
+    cell_type = cells.LSTMCell
+
+
+class GRU(_Stacked):
+    """Layers of `seqjax.GRUCell`. It takes the options of that cell's `init`, and those of `Recurrent`.
+
+    Example:
+        >>> model = GRU(3, 4, rngs=nnx.Rngs(0))
+        >>> carry, y = model.step(None, jnp.ones((2, 3)))
+        >>> y.shape
+        (2, 4)
+    """
+
+    cell_type = cells.GRUCell
+
+
+class MGU(_Stacked):
+    """Layers of `seqjax.MGUCell`, built and called as `GRU` is."""
+
+    cell_type = cells.MGUCell
+
+
+class ConvLSTM(_Stacked):
+    """Layers of `seqjax.ConvLSTMCell`, over `[*batch, time, *space, channels]`. Otherwise it is as `LSTM`."""
+
+    cell_type = cells.ConvLSTMCell
+
+
+class MinGRU(_Stacked):
+    """Layers of `seqjax.MinGRUCell`, built and called as `GRU` is."""
+
+    cell_type = cells.MinGRUCell
+
+
+class MinLSTM(_Stacked):
+    """Layers of `seqjax.MinLSTMCell`, built and called as `GRU` is."""
+
+    cell_type = cells.MinLSTMCell
+
+
+class LRU(_Stacked):
+    """Layers of `seqjax.LRUCell`, built and called as `GRU` is. Nothing but linear maps lies between them."""
+
+    cell_type = cells.LRUCell
