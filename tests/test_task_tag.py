@@ -74,6 +74,23 @@ def test_a_saved_tagger_labels_a_file_without_labels(trained, tmp_path, monkeypa
     assert (run / "test.conllu").read_bytes() == (trained[0] / "test").read_bytes()
 
 
+def test_the_best_preset_with_another_cell_and_a_crf(trained, tmp_path, monkeypatch, capsys):
+    folder, command = trained
+    monkeypatch.setattr(tag, "BEST_SIZES", {"hidden_size": 20})
+    partly_labelled = (folder / "train").read_text(encoding="utf-8").replace("\tDET", "\t_", 100)
+    (tmp_path / "train").write_text(partly_labelled, encoding="utf-8")
+    command = [*command, "--train", str(tmp_path / "train"), "--out", str(tmp_path / "run")]
+    assert main([*command, "--preset", "best", "--cell", "gru", "--crf"]) == 0
+    assert metrics(tmp_path / "run")["test"] == 1
+
+    with np.load(tmp_path / "run/tagger.npz") as saved:
+        assert saved["sentence_lstm/forward/0/recurrent_weights"].shape == (20, 3 * 20)
+        index_of = json.loads(saved["seqjax.json"].tobytes())["vocabularies"]["tags"]["tokens"].index
+        assert saved["crf/pairs"][index_of("DET")].argmax() == index_of("NOUN")
+    assert main([*command, "--preset", "best", "--cell", "gru", "--resume"]) == 1
+    assert "the same crf" in capsys.readouterr().err
+
+
 def test_unknown_tags_are_misses_and_missing_ones_do_not_count(trained, tmp_path):
     text = (trained[0] / "test").read_text(encoding="utf-8")
     (tmp_path / "test").write_text(text.replace("AUX", "NEW").replace("DET", "_"), encoding="utf-8")
@@ -148,6 +165,7 @@ def test_a_run_folder_is_resumed_but_never_overwritten(trained, capsys):
         ("tag --train one --epochs 0", "at least 1"),
         ("tag --train one --seed -1", "--seed"),
         ("tag --model one", "Give --test"),
+        ("tag --model one --test one --crf", "no --dev, --preset, --cell or --crf"),
         ("tag --model one --test one", "not a seqjax model"),
         ("cloze escape", "too little text"),
         ("cloze --fill whole", "a _ for each blank"),

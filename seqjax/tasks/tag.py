@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -15,9 +15,9 @@ from flax import nnx
 
 from seqjax import heads, train
 from seqjax.data import DATASETS, Sentence, Vocabulary, dataset_files, read_conllu, write_conllu
-from seqjax.tasks.runs import Run, RunOptions, saved_model
+from seqjax.tasks.runs import Run, TaskOptions, saved_model
 from seqjax.tasks.tag_corpus import Batch, vocabularies
-from seqjax.tasks.tag_model import Tagger
+from seqjax.tasks.tag_model import Tagger, sentences_of
 from seqjax.tasks.terminal import note, show
 
 LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 1e-2, 0.15, 0.1
@@ -30,10 +30,12 @@ SIZES = {
     "num_layers": 2,
     "dropout": 0.25,
 }
+BEST_SIZES = {"character_size": 48, "spelling_size": 80, "hidden_size": 128, "dropout": 0.35}
+BEST_EPOCHS = 1.5  # times those of the quick preset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(RunOptions):
+class Options(TaskOptions):
     """Train a word and character BiLSTM to tag parts of speech, and write OUT/test.conllu with its UPOS."""
 
     data: str | None = None
@@ -46,6 +48,10 @@ class Options(RunOptions):
     """The file to tag. It needs no labels."""
     model: Path | None = None
     """An earlier run's folder, or its tagger.npz: tag --test with it, without training."""
+    crf: bool = False
+    """Choose a sentence's tags together, with a linear-chain CRF."""
+
+    RECIPE: ClassVar[tuple[str, ...]] = (*TaskOptions.RECIPE, "crf")
 
 
 def run(options: Options) -> None:
@@ -82,8 +88,11 @@ def choose_files(options: Options) -> dict[str, Path]:
         raise ValueError(
             f"Give exactly one of --data, --train and --model, got {' and '.join(given) or 'none'}."
         )
-    if options.model and (options.dev or not options.test):
-        raise ValueError("--model tags a file without training. Give --test FILE, and no --dev.")
+    trains = options.dev or options.preset != "quick" or options.cell or options.crf
+    if options.model and (trains or not options.test):
+        raise ValueError(
+            "--model tags a file without training. Give --test FILE, and no --dev, --preset, --cell or --crf."
+        )
     named = dataset_files(options.data) if options.data else {}
     if options.data:
         note(DATASETS[options.data].credit)
@@ -123,6 +132,8 @@ def learn(
     training: list[Sentence], validation: list[Sentence], options: Options, folder: Run
 ) -> tuple[Tagger, dict]:
     settings, labels = settings_and_labels(training)
+    best = options.preset == "best"
+    settings |= {"cell": options.cell or "lstm", "crf": options.crf, **(BEST_SIZES if best else {})}
     tagger = Tagger(**settings, rngs=nnx.Rngs(options.seed))
     corpus, held_out = (tagger.encode([s.words for s in part]) for part in (training, validation))
 
@@ -133,7 +144,7 @@ def learn(
     def validate(tagger: Tagger) -> float | None:
         return accuracy(tagger.predict(held_out), validation)
 
-    epochs = options.epochs or default_epochs(len(corpus.text))
+    epochs = options.epochs or round(default_epochs(len(corpus.text)) * (BEST_EPOCHS if best else 1))
     schedule = train.warmup_then_decay(LEARNING_RATE, steps=epochs * len(batches(0)))
     optimizer = optax.adamw(schedule, b2=0.98, weight_decay=WEIGHT_DECAY)
     recipe = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
@@ -165,14 +176,14 @@ def default_epochs(words: int) -> int:
 
 
 def loss(tagger: Tagger, batch: Batch) -> jax.Array:
-    main, fine = (
-        heads.cross_entropy(
-            logits, labels, lengths=batch["lengths"], mask=labels >= 0, label_smoothing=smoothing
+    (logits, fine_logits), (tags, fine_tags), lengths = tagger(batch), batch["labels"], batch["lengths"]
+    if tagger.crf:
+        main = heads.crf_loss(logits, tags, tagger.crf.transitions, labelled=tags >= 0, **sentences_of(batch))
+    else:
+        main = heads.cross_entropy(
+            logits, tags, lengths=lengths, mask=tags >= 0, label_smoothing=LABEL_SMOOTHING
         )
-        for logits, labels, smoothing in zip(
-            tagger(batch), batch["labels"], (LABEL_SMOOTHING, 0), strict=True
-        )
-    )
+    fine = heads.cross_entropy(fine_logits, fine_tags, lengths=lengths, mask=fine_tags >= 0)
     return main + FINE_TAG_WEIGHT * fine
 
 

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from seqjax import nn
+from seqjax import heads
 from seqjax.data import Vocabulary
+from seqjax.nn.heads import CRF
+from seqjax.tasks.layers import recurrent
 from seqjax.tasks.tag_corpus import Batch, Corpus
 
 
@@ -18,6 +20,7 @@ class Tagger(nnx.Module):
     """A part-of-speech tagger. `tagger.tag([["It", "works"]])` gives the tags of each sentence.
 
     `fine_tags` are a second output, used in training only: they tell more about each word than `tags` do.
+    With `crf`, a sentence's tags are chosen together rather than one by one.
     """
 
     def __init__(
@@ -34,6 +37,8 @@ class Tagger(nnx.Module):
         hidden_size: int,
         num_layers: int,
         dropout: float,
+        cell: str = "lstm",
+        crf: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         def embedding(vocabulary: Vocabulary, size: int, scale: float) -> nnx.Embed:
@@ -44,20 +49,29 @@ class Tagger(nnx.Module):
         self.word_embedding = embedding(words, embedding_size, 0.1)
         self.affix_embedding = embedding(affixes, embedding_size, 0.1)
         self.character_embedding = embedding(characters, character_size, 0.5)
-        self.spelling_lstm = nn.LSTM(character_size, spelling_size, bidirectional=True, rngs=rngs)
+        self.spelling_lstm = recurrent(cell, character_size, spelling_size, bidirectional=True, rngs=rngs)
         word_size = 2 * embedding_size + 2 * spelling_size
-        self.sentence_lstm = nn.LSTM(
-            word_size, hidden_size, num_layers=num_layers, bidirectional=True, dropout=dropout, rngs=rngs
+        self.sentence_lstm = recurrent(
+            cell,
+            word_size,
+            hidden_size,
+            num_layers=num_layers,
+            bidirectional=True,
+            dropout=dropout,
+            rngs=rngs,
         )
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
-        self.output = nnx.Linear(2 * hidden_size, len(tags) + len(fine_tags), rngs=rngs)
+        self.crf = CRF(2 * hidden_size, len(tags), rngs=rngs) if crf else None
+        self.output = nnx.Linear(2 * hidden_size, (0 if crf else len(tags)) + len(fine_tags), rngs=rngs)
 
     def __call__(self, batch: Batch) -> list[jax.Array]:
         """The logits `[rows, width, classes]` of the tags and of the fine tags."""
         word, affixes = self.word_embedding(batch["words"]), self.affix_embedding(batch["affixes"]).sum(-2)
         inputs = self.dropout(jnp.concatenate([word, affixes, *self.read_spellings(batch)], axis=-1))
-        states = self.sentence_lstm(inputs, lengths=batch["lengths"], segment_ids=batch["sentence_ids"])
-        return jnp.split(self.output(self.dropout(states)), [len(self.tags)], axis=-1)
+        states = self.dropout(self.sentence_lstm(inputs, **sentences_of(batch)))
+        if self.crf:
+            return [self.crf(states), self.output(states)]
+        return jnp.split(self.output(states), [len(self.tags)], axis=-1)
 
     def read_spellings(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """For each word, the state of each direction once it has reached the word's far end."""
@@ -90,6 +104,15 @@ class Tagger(nnx.Module):
         return [list(itertools.islice(tags, len(sentence))) for sentence in sentences]
 
 
+def sentences_of(batch: Batch) -> dict[str, Any]:
+    """Where a batch's sentences lie in its rows, as a layer or a head takes it."""
+    return {"lengths": batch["lengths"], "segment_ids": batch["sentence_ids"]}
+
+
 @jax.jit
 def _likeliest(graph: Any, state: Any, batch: Batch) -> jax.Array:
-    return nnx.merge(graph, state)(batch)[0].argmax(-1)
+    tagger = nnx.merge(graph, state)
+    logits, _ = tagger(batch)
+    if tagger.crf:
+        return heads.crf_viterbi(logits, tagger.crf.transitions, **sentences_of(batch))
+    return logits.argmax(-1)
