@@ -1,0 +1,134 @@
+"""Collections of recordings: a user's folder, or the Free Spoken Digit Dataset."""
+
+import gzip
+import hashlib
+import io
+import re
+import tarfile
+import unicodedata
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from seqjax.data.audio import audio_files, audio_header, decode_audio, read_audio
+from seqjax.data.files import read_text
+
+LOWEST_RATE, HIGHEST_RATE = 8_000, 16_000
+MOST_HOURS = 5  # in a folder: 1.2 GB at 16 kHz
+
+FSDD_MEMBER = re.compile(r"(?:^|/)recordings/(\d_[a-z]+_\d+)\.wav$")
+FSDD_DIGEST = "805d126b19fa6708357f6689a286b87b0d469b9cf1a67995df0a95a5cadd2a38"
+FSDD_RATE, FSDD_LARGEST_FILE = 8_000, 100_000
+
+
+class Recording(NamedTuple):
+    """A named sound, who speaks in it and, if that is known, what they say."""
+
+    name: str
+    samples: np.ndarray
+    rate: int
+    speaker: str = ""
+    transcript: str = ""
+
+
+class Splits(NamedTuple):
+    """Recordings to learn from, to choose a model on, and to score it on."""
+
+    training: list[Recording]
+    validation: list[Recording]
+    test: list[Recording]
+
+
+def read_recordings(
+    path: str | Path, *, transcripts: bool = False, dequantize: bool = False
+) -> list[Recording]:
+    """Every sound in a folder of at most `MOST_HOURS`, once however often it was copied.
+
+    All get the lowest rate among the files, but at least 8 and at most 16 kHz. A file's speaker is the
+    sub-folder of `path` that it lies in. With `transcripts`, each needs one: see `read_transcript`.
+    """
+    files = audio_files(path)
+    seconds, rates = zip(*map(audio_header, files), strict=True)
+    if (hours := sum(seconds) / 3_600) > MOST_HOURS:
+        raise ValueError(f"{path}: a folder may hold {MOST_HOURS} hours, got {hours:.2f}. Use a part of it.")
+    rate = int(np.clip(min(rates), LOWEST_RATE, HIGHEST_RATE))
+    distinct: dict[bytes, Recording] = {}
+    for file in files:
+        transcript = read_transcript(file) if transcripts else ""
+        if transcripts and not transcript:
+            raise ValueError(f"{file}: expected its transcript beside it. Write it in {file.stem}.txt.")
+        samples, folders = read_audio(file, rate, dequantize=dequantize).samples, file.relative_to(path).parts
+        speaker = unicodedata.normalize("NFC", folders[0]) if len(folders) > 1 else ""
+        recording = Recording(str(file), samples, rate, speaker, transcript)
+        distinct.setdefault(hashlib.sha256(samples.data).digest(), recording)
+    return list(distinct.values())
+
+
+def read_transcript(sound: str | Path) -> str:
+    """The text in the `.txt` file beside a sound, in lower case and NFC with single spaces; else none."""
+    for suffix in (".txt", ".TXT", ".Txt"):
+        if (path := Path(sound).with_suffix(suffix)).is_file():
+            text = unicodedata.normalize("NFC", " ".join(read_text(path).lower().split()))
+            if not text or "\0" in text:
+                raise ValueError(
+                    f"{path}: a transcript must be text in UTF-8, got {'NUL bytes' if text else 'none'}. "
+                    "Save what is said as UTF-8, or remove the recording."
+                )
+            return text
+    return ""
+
+
+def split_recordings(recordings: Sequence[Recording], source: str | Path) -> Splits:
+    """Set aside a tenth each for validation and the test, by name alone. Errors name the `source`."""
+    if len(recordings) < 3:
+        raise ValueError(
+            f"{source}: training, validation and the test need 3 or more distinct recordings, "
+            f"got {len(recordings)}. Add more."
+        )
+
+    def lot(recording: Recording) -> int:
+        stem = unicodedata.normalize("NFC", Path(recording.name).stem).lower()
+        return zlib.crc32(ascii((stem, recording.speaker)).encode())
+
+    shuffled, each = sorted(recordings, key=lot), max(1, len(recordings) // 10)
+    return Splits(shuffled[2 * each :], shuffled[:each], shuffled[each : 2 * each])
+
+
+def read_fsdd(archive: str | Path, *, dequantize: bool = False) -> Splits:
+    """The 3,000 spoken digits of FSDD 1.0.10, from `dataset_files("fsdd")["recordings"]`.
+
+    Each speaker says each digit 50 times. Takes 0-4 are the data set's own test split, takes 5-9 serve
+    for validation, and the other 40 for training.
+    """
+    splits = Splits([], [], [])
+    for name, content in _fsdd_members(archive).items():
+        digit, speaker, take = name.split("_")
+        audio = decode_audio(io.BytesIO(content), name, FSDD_RATE, dequantize=dequantize)
+        split = splits.test if int(take) < 5 else splits.validation if int(take) < 10 else splits.training
+        split.append(Recording(name, *audio, speaker, digit))
+    return splits
+
+
+def _fsdd_members(archive: str | Path) -> dict[str, bytes]:
+    """The recordings in order of name. They are what is checked, since the archive's own bytes vary."""
+    members = {}
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                match = FSDD_MEMBER.search(member.name)
+                if match and member.isfile() and (file := tar.extractfile(member)):
+                    members[match[1]] = file.read(FSDD_LARGEST_FILE)
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{archive}: expected a complete .tar.gz. Delete it and fetch it again.") from error
+    members, digest = dict(sorted(members.items())), hashlib.sha256()
+    for name, content in members.items():
+        digest.update(name.encode() + content)
+    if digest.hexdigest() != FSDD_DIGEST:
+        raise ValueError(
+            f"{archive}: expected the 3,000 recordings of FSDD 1.0.10, got {len(members):,} with another "
+            "checksum. Delete it and fetch it again."
+        )
+    return members
