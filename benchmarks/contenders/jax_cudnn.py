@@ -6,14 +6,14 @@ import numpy as np
 from jax.experimental import rnn
 
 from benchmarks.contenders.job import jax_job
-from benchmarks.contenders.layouts import reordered
+from seqjax.interop.layouts import weights_for
 
 
 def jobs(problem, training):
     case = problem.case
     if case.cell != "LSTM" or not case.padding.keys() <= {"lengths"} or jax.default_backend() != "gpu":
         return {}
-    arrays = [reordered(cell, range(4)) for cells in problem.cells for cell in cells]
+    arrays = [weights_for("PyTorch", cell) for cells in problem.cells for cell in cells]
     matrices = [a.T.ravel() for each in arrays for a in each[:2]]
     weights = np.concatenate(matrices + [bias for each in arrays for bias in each[2:]])
 

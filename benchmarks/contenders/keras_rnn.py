@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.cases import STANDARD
 from benchmarks.contenders.job import jax_job
-from benchmarks.contenders.layouts import reordered
+from seqjax.interop.layouts import weights_for
 
 os.environ["KERAS_BACKEND"] = "jax"
 warnings.filterwarnings("ignore", ".*will therefore destroy the mask")  # every layer is passed the mask
@@ -21,7 +21,7 @@ def layer_of(case, cells):
     layer = keras.layers.Bidirectional(layer) if case.bidirectional else layer
     layer.build((case.rows, case.steps, cells[0].input_size))
     for cell in cells:
-        w, u, *biases = reordered(cell, [0, 1, 2, 3] if case.cell == "LSTM" else [1, 0, 2])
+        w, u, *biases = weights_for("Keras", cell)
         weights += [w, u, biases[0] if case.cell == "LSTM" else np.stack(biases)]
     return layer, weights
 

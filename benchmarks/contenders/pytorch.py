@@ -10,21 +10,16 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.cases import STANDARD
 from benchmarks.contenders.job import Job
-from benchmarks.contenders.layouts import reordered
+from seqjax.interop import to_torch
+from seqjax.nn import Recurrent
 
 DEVICE = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
 
 
 def module_of(kind, layers):
-    """`layers` holds our cells by layer and direction. PyTorch has its gates in the same order."""
-    first = layers[0][0]
-    module = getattr(torch.nn, kind)(
-        first.input_size, first.hidden_size, len(layers), bidirectional=len(layers[0]) == 2
-    )
-    arrays = [a for cells in layers for cell in cells for a in reordered(cell, range(3 + (kind == "LSTM")))]
-    module.load_state_dict(
-        {name: torch.tensor(a.T) for name, a in zip(module.state_dict(), arrays, strict=True)}
-    )
+    """A time-major module. `layers` holds our cells of that `kind`, by layer and direction."""
+    module = to_torch(Recurrent(*zip(*layers, strict=True), time_major=True))
+    assert isinstance(module, getattr(torch.nn, kind))
     return module
 
 
