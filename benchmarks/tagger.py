@@ -13,7 +13,7 @@ from benchmarks.contenders.pytorch import DEVICE, Packed, Padding, Reversing
 from benchmarks.timing import REST, in_turns, seconds_of
 from seqjax import train
 from seqjax.data import dataset_files, pad, read_conllu
-from seqjax.tasks import tag
+from seqjax.tasks import tag, tag_model
 
 
 class TorchTagger(torch.nn.Module):
@@ -89,11 +89,11 @@ def torch_epoch(model, batches):
             main, fine = (
                 torch.nn.functional.cross_entropy(logits, labels, ignore_index=-1, label_smoothing=smoothing)
                 for logits, labels, smoothing in zip(
-                    model(batch), batch["labels"], (tag.LABEL_SMOOTHING, 0), strict=True
+                    model(batch), batch["labels"], (tag_model.LABEL_SMOOTHING, 0), strict=True
                 )
             )
             optimizer.zero_grad()
-            (loss := main + tag.FINE_TAG_WEIGHT * fine).backward()
+            (loss := main + tag_model.FINE_TAG_WEIGHT * fine).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
             optimizer.step()
         return loss.item()
@@ -140,7 +140,7 @@ def measure():
 
     train.fit(
         ours,
-        tag.loss,
+        tag_model.loss,
         batches,
         optimizer=optax.adamw(1e-3),
         epochs=4,

@@ -76,7 +76,7 @@ def test_a_saved_tagger_labels_a_file_without_labels(trained, tmp_path, monkeypa
 
 def test_the_best_preset_with_another_cell_and_a_crf(trained, tmp_path, monkeypatch, capsys):
     folder, command = trained
-    monkeypatch.setattr(tag, "BEST_SIZES", {"hidden_size": 20})
+    monkeypatch.setattr(tag, "NETWORKS", {"best": 2})
     partly_labelled = (folder / "train").read_text(encoding="utf-8").replace("\tDET", "\t_", 100)
     (tmp_path / "train").write_text(partly_labelled, encoding="utf-8")
     command = [*command, "--train", str(tmp_path / "train"), "--out", str(tmp_path / "run")]
@@ -84,9 +84,10 @@ def test_the_best_preset_with_another_cell_and_a_crf(trained, tmp_path, monkeypa
     assert metrics(tmp_path / "run")["test"] == 1
 
     with np.load(tmp_path / "run/tagger.npz") as saved:
-        assert saved["sentence_lstm/forward/0/recurrent_weights"].shape == (20, 3 * 20)
+        assert saved["others/0/sentence_lstm/forward/0/recurrent_weights"].shape == (16, 3 * 16)
         index_of = json.loads(saved["seqjax.json"].tobytes())["vocabularies"]["tags"]["tokens"].index
-        assert saved["crf/pairs"][index_of("DET")].argmax() == index_of("NOUN")
+        for name in ("crf/pairs", "others/0/crf/pairs"):
+            assert saved[name][index_of("DET")].argmax() == index_of("NOUN")
     assert main([*command, "--preset", "best", "--cell", "gru", "--resume"]) == 1
     assert "the same crf" in capsys.readouterr().err
 

@@ -8,20 +8,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 import optax
 from flax import nnx
 
-from seqjax import heads, train
+from seqjax import train
 from seqjax.data import DATASETS, Sentence, Vocabulary, dataset_files, read_conllu, write_conllu
 from seqjax.tasks.runs import Run, TaskOptions, saved_model
 from seqjax.tasks.tag_corpus import Batch, vocabularies
-from seqjax.tasks.tag_model import Tagger, sentences_of
+from seqjax.tasks.tag_model import Tagger, loss
 from seqjax.tasks.terminal import note, show
 
-LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 1e-2, 0.15, 0.1
-MOST_FINE_TAGS, FINE_TAG_WEIGHT = 128, 0.7
+LEARNING_RATE, WEIGHT_DECAY, MOST_FINE_TAGS = 1e-2, 0.15, 128
 SIZES = {
     "embedding_size": 48,
     "character_size": 32,
@@ -30,8 +28,7 @@ SIZES = {
     "num_layers": 2,
     "dropout": 0.25,
 }
-BEST_SIZES = {"character_size": 48, "spelling_size": 80, "hidden_size": 128, "dropout": 0.35}
-BEST_EPOCHS = 1.5  # times those of the quick preset
+NETWORKS = {"quick": 1, "best": 3}  # by preset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,8 +129,7 @@ def learn(
     training: list[Sentence], validation: list[Sentence], options: Options, folder: Run
 ) -> tuple[Tagger, dict]:
     settings, labels = settings_and_labels(training)
-    best = options.preset == "best"
-    settings |= {"cell": options.cell or "lstm", "crf": options.crf, **(BEST_SIZES if best else {})}
+    settings |= {"cell": options.cell or "lstm", "crf": options.crf, "networks": NETWORKS[options.preset]}
     tagger = Tagger(**settings, rngs=nnx.Rngs(options.seed))
     corpus, held_out = (tagger.encode([s.words for s in part]) for part in (training, validation))
 
@@ -144,7 +140,7 @@ def learn(
     def validate(tagger: Tagger) -> float | None:
         return accuracy(tagger.predict(held_out), validation)
 
-    epochs = options.epochs or round(default_epochs(len(corpus.text)) * (BEST_EPOCHS if best else 1))
+    epochs = options.epochs or default_epochs(len(corpus.text))
     schedule = train.warmup_then_decay(LEARNING_RATE, steps=epochs * len(batches(0)))
     optimizer = optax.adamw(schedule, b2=0.98, weight_decay=WEIGHT_DECAY)
     recipe = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
@@ -173,18 +169,6 @@ def default_epochs(words: int) -> int:
     (22, 11)
     """
     return int(np.clip(round(4_900 / words**0.5), 3, 60))
-
-
-def loss(tagger: Tagger, batch: Batch) -> jax.Array:
-    (logits, fine_logits), (tags, fine_tags), lengths = tagger(batch), batch["labels"], batch["lengths"]
-    if tagger.crf:
-        main = heads.crf_loss(logits, tags, tagger.crf.transitions, labelled=tags >= 0, **sentences_of(batch))
-    else:
-        main = heads.cross_entropy(
-            logits, tags, lengths=lengths, mask=tags >= 0, label_smoothing=LABEL_SMOOTHING
-        )
-    fine = heads.cross_entropy(fine_logits, fine_tags, lengths=lengths, mask=fine_tags >= 0)
-    return main + FINE_TAG_WEIGHT * fine
 
 
 def outer_parts(fine_tag: str) -> str:

@@ -15,12 +15,13 @@ from seqjax.nn.heads import CRF
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.tag_corpus import Batch, Corpus
 
+LABEL_SMOOTHING, FINE_TAG_WEIGHT = 0.1, 0.7
 
-class Tagger(nnx.Module):
-    """A part-of-speech tagger. `tagger.tag([["It", "works"]])` gives the tags of each sentence.
+
+class Network(nnx.Module):
+    """Scores the tags of a batch's words. With `crf`, it also scores which tag follows which.
 
     `fine_tags` are a second output, used in training only: they tell more about each word than `tags` do.
-    With `crf`, a sentence's tags are chosen together rather than one by one.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Tagger(nnx.Module):
         """The logits `[rows, width, classes]` of the tags and of the fine tags."""
         word, affixes = self.word_embedding(batch["words"]), self.affix_embedding(batch["affixes"]).sum(-2)
         inputs = self.dropout(jnp.concatenate([word, affixes, *self.read_spellings(batch)], axis=-1))
-        states = self.dropout(self.sentence_lstm(inputs, **sentences_of(batch)))
+        states = self.dropout(self.sentence_lstm(inputs, **_sentences_of(batch)))
         if self.crf:
             return [self.crf(states), self.output(states)]
         return jnp.split(self.output(states), [len(self.tags)], axis=-1)
@@ -81,6 +82,17 @@ class Tagger(nnx.Module):
         )
         states = states.reshape(-1, 2, states.shape[-1] // 2)
         return states[batch["last_characters"], 0], states[batch["first_characters"], 1]
+
+
+class Tagger(Network):
+    """A part-of-speech tagger. `tagger.tag([["It", "works"]])` gives the tags of each sentence.
+
+    With several `networks`, each learns from its own initial weights, and tagging adds up their scores.
+    """
+
+    def __init__(self, *, networks: int = 1, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.others = nnx.List([Network(**settings) for _ in range(networks - 1)])
 
     def encode(self, sentences: Sequence[Sequence[str]]) -> Corpus:
         return Corpus(sentences, self.words, self.affixes, self.characters)
@@ -104,7 +116,25 @@ class Tagger(nnx.Module):
         return [list(itertools.islice(tags, len(sentence))) for sentence in sentences]
 
 
-def sentences_of(batch: Batch) -> dict[str, Any]:
+def loss(tagger: Tagger, batch: Batch) -> jax.Array:
+    return jnp.stack([_network_loss(network, batch) for network in (tagger, *tagger.others)]).mean()
+
+
+def _network_loss(network: Network, batch: Batch) -> jax.Array:
+    (logits, fine_logits), (tags, fine_tags), lengths = network(batch), batch["labels"], batch["lengths"]
+    if network.crf:
+        main = heads.crf_loss(
+            logits, tags, network.crf.transitions, labelled=tags >= 0, **_sentences_of(batch)
+        )
+    else:
+        main = heads.cross_entropy(
+            logits, tags, lengths=lengths, mask=tags >= 0, label_smoothing=LABEL_SMOOTHING
+        )
+    fine = heads.cross_entropy(fine_logits, fine_tags, lengths=lengths, mask=fine_tags >= 0)
+    return main + FINE_TAG_WEIGHT * fine
+
+
+def _sentences_of(batch: Batch) -> dict[str, Any]:
     """Where a batch's sentences lie in its rows, as a layer or a head takes it."""
     return {"lengths": batch["lengths"], "segment_ids": batch["sentence_ids"]}
 
@@ -112,7 +142,7 @@ def sentences_of(batch: Batch) -> dict[str, Any]:
 @jax.jit
 def _likeliest(graph: Any, state: Any, batch: Batch) -> jax.Array:
     tagger = nnx.merge(graph, state)
-    logits, _ = tagger(batch)
-    if tagger.crf:
-        return heads.crf_viterbi(logits, tagger.crf.transitions, **sentences_of(batch))
-    return logits.argmax(-1)
+    networks = tagger, *tagger.others
+    scores = [(network(batch)[0], network.crf and network.crf.transitions) for network in networks]
+    logits, transitions = jax.tree.map(lambda *parts: sum(parts), *scores)
+    return heads.crf_viterbi(logits, transitions, **_sentences_of(batch)) if tagger.crf else logits.argmax(-1)
