@@ -1,0 +1,135 @@
+"""`seqjax music`: Chung et al.'s (2014) comparison of cells on polyphonic music, and samples as MIDI."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from seqjax import train
+from seqjax.data import DATASETS, dataset_files, read_midi, read_piano_rolls, write_midi
+from seqjax.data.music import KEYS
+from seqjax.tasks.music_model import Composer, note_log_odds
+from seqjax.tasks.next_step import Recipe, evaluate, learn
+from seqjax.tasks.runs import Run, TaskOptions, saved_model
+from seqjax.tasks.terminal import note, show
+
+STEPS_PER_BEAT = {"jsb": 1, "nottingham": 2, "musedata": 2, "piano-midi": 2}  # of the named data sets
+CHUNG_SIZES = {"tanh": 100, "gru": 46, "lstm": 36}  # about 20,000 parameters each
+OPENING, LONGEST_SAMPLE = 4, 100_000
+
+Pieces = list[np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(TaskOptions):
+    """Train recurrent networks to predict the next notes, and write a sample to OUT/sample.mid."""
+
+    data: str | None = None
+    """jsb, nottingham, musedata, piano-midi, or a folder of MIDI files."""
+    steps_per_beat: int = 2
+    """The time grid for your own MIDI files: 2 is eighth notes."""
+    fraction: float = 1.0
+    """The share of the training pieces to learn from."""
+    length: int = 128
+    """The number of steps to sample."""
+    model: Path | None = None
+    """An earlier run's folder, or one of its .npz models: sample from it, without training."""
+
+
+def run(options: Options) -> None:
+    if (options.data is None) == (options.model is None):
+        raise ValueError(f"Give either --data ({', '.join(STEPS_PER_BEAT)} or a folder) or --model.")
+    if not (0 < options.fraction <= 1 and 0 < options.length <= LONGEST_SAMPLE):
+        raise ValueError(
+            f"--fraction must be above 0 and at most 1, and --length from 1 to {LONGEST_SAMPLE}; "
+            f"got {options.fraction} and {options.length}."
+        )
+    if options.model:
+        composer = train.load_model(saved_model(options.model, "model"), Composer)
+        folder = Run("music", options, data=str(options.model))
+        write_sample(composer, np.zeros((1, KEYS), bool), options, folder)
+        folder.finish(test=None)
+    else:
+        compare(options)
+
+
+def compare(options: Options) -> None:
+    training, validation, test = read_pieces(str(options.data), options.steps_per_beat)
+    share = np.random.default_rng(0).permutation(len(training))[
+        : max(1, round(options.fraction * len(training)))
+    ]
+    training = [training[index] for index in share]
+    folder = Run(
+        "music", options, data=[[digest(piece) for piece in part] for part in (training, validation)]
+    )
+    cells = [options.cell] if options.cell else ["lstm"] if options.preset == "best" else list(CHUNG_SIZES)
+    models, results = {}, {}
+    for cell in cells:
+        recipe = recipe_for(cell, options, steps=sum(map(len, training)))
+        steps_per_beat = STEPS_PER_BEAT.get(str(options.data), options.steps_per_beat)
+        settings = {"cell": cell, "steps_per_beat": steps_per_beat, **recipe.model}
+        model = Composer(**settings, rngs=nnx.Rngs(options.seed))
+        model.output.bias[...] = jnp.asarray(note_log_odds(training))
+        result = learn(cell, model, settings, recipe, lambda _: training, validation, folder, options.seed)
+        models[cell], results[cell] = (model, settings), {"test": evaluate(model, test)} | result
+
+    best = min(results, key=lambda cell: results[cell]["validation"])
+    train.save_model(folder.path / "model.npz", *models[best])
+    folder.finish(test=results[best]["test"], validation=results[best]["validation"], chosen=best, **results)
+    show("", "Negative log-likelihood of the test pieces, in nats a step:")
+    show(*(f"  {cell:<5} {r['test']:6.3f}  ({r['parameters']:,} parameters)" for cell, r in results.items()))
+    write_sample(models[best][0], validation[0][:OPENING], options, folder)
+
+
+def recipe_for(cell: str, options: Options, steps: int) -> Recipe:
+    """Less music gets more epochs and more noise."""
+    scale = float(np.clip(steps / 14_000, 0.05, None))  # 1 for the chorales
+    model: dict[str, Any] = {"hidden_size": CHUNG_SIZES[cell], "chung": True}
+    recipe = Recipe(
+        model=model,
+        rows=8,
+        width=32,
+        epochs=round(100 / scale**0.5),
+        learning_rate=1e-2,
+        weight_noise=0.1 / scale**0.5,
+    )
+    return dataclasses.replace(recipe, epochs=options.epochs or max(recipe.epochs, 2))
+
+
+def read_pieces(source: str, steps_per_beat: int) -> tuple[Pieces, ...]:
+    """The training, validation and test pieces. Of a folder's distinct pieces, a tenth each are held out."""
+    if source in STEPS_PER_BEAT:
+        note(DATASETS[source].credit)
+        return read_piano_rolls(dataset_files(source)["rolls"])
+    if not Path(source).is_dir():
+        raise ValueError(
+            f"--data must be {', '.join(STEPS_PER_BEAT)} or a folder of MIDI files, got {source}."
+        )
+    distinct = {}
+    for path in sorted(Path(source).rglob("[!.]*")):
+        if path.suffix.lower() in (".mid", ".midi") and path.is_file():
+            if len(piece := read_midi(path, steps_per_beat=steps_per_beat)) > 1:
+                distinct[digest(piece)] = piece
+            else:
+                note(f"Warning: {path} is left out, as it has under two steps of pitched notes.")
+    if len(distinct) < 3:
+        raise ValueError(
+            f"{source}: training, validation and test need three different .mid files, got {len(distinct)}. "
+            "Add more."
+        )
+    pieces, each = [distinct[key] for key in sorted(distinct)], max(1, len(distinct) // 10)
+    return pieces[2 * each :], pieces[:each], pieces[each : 2 * each]
+
+
+def digest(piece: np.ndarray) -> str:
+    return hashlib.sha256(piece.tobytes()).hexdigest()
+
+
+def write_sample(composer: Composer, opening: np.ndarray, options: Options, folder: Run) -> None:
+    roll = composer.compose(opening, options.length, options.seed)
+    write_midi(folder.path / "sample.mid", roll, steps_per_beat=composer.steps_per_beat)
+    show(f"Sample: {folder.path / 'sample.mid'}")

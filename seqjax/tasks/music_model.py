@@ -1,0 +1,58 @@
+"""The model of `seqjax music`: a recurrent network that gives each key's probability at the next step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from seqjax import decode, heads
+from seqjax.data.music import KEYS
+from seqjax.tasks.layers import recurrent
+from seqjax.tasks.next_step import NextStep
+
+
+class Composer(NextStep):
+    """Models piano rolls. Given the past, the keys of one step are independent. `options` go to the layer."""
+
+    def __init__(
+        self,
+        cell: str,
+        hidden_size: int,
+        *,
+        steps_per_beat: int,
+        note_dropout: float = 0.0,
+        output_dropout: float = 0.0,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        self.steps_per_beat = steps_per_beat
+        self.note_dropout = nnx.Dropout(note_dropout, rngs=rngs)
+        self.recurrent = recurrent(cell, KEYS, hidden_size, rngs=rngs, **options)
+        self.output_dropout = nnx.Dropout(output_dropout, rngs=rngs)
+        self.output = nnx.Linear(hidden_size, KEYS, rngs=rngs)
+
+    def __call__(self, carry: Any, x: jax.Array, **layout: Any) -> tuple[Any, jax.Array]:
+        carry, states = self.recurrent.stream(carry, self.note_dropout(x.astype(jnp.float32)), **layout)
+        return carry, self.output(self.output_dropout(states))
+
+    def nats(self, logits: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
+        return KEYS * heads.binary_cross_entropy(logits, targets, mask=mask)
+
+    def compose(self, opening: np.ndarray, steps: int, seed: int = 0) -> np.ndarray:
+        """The piano roll `opening`, `[time, 88]`, continued for `steps` steps."""
+
+        @nnx.jit
+        def continued(model: Composer, prompts: jax.Array, key: jax.Array) -> jax.Array:
+            return decode.unroll(
+                model.step, heads.bernoulli_sample, None, prompts, steps=steps, key=key
+            )
+
+        return np.concatenate([opening, continued(self, opening[None] > 0, jax.random.key(seed))[0]])
+
+
+def note_log_odds(pieces: list[np.ndarray]) -> np.ndarray:
+    """The logits of a model without memory, from add-one counts of each key."""
+    held, steps = sum(piece.sum(0) for piece in pieces), sum(map(len, pieces))
+    return np.log((held + 1) / (steps - held + 1)).astype(np.float32)

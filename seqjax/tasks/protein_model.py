@@ -1,0 +1,74 @@
+"""The models of `seqjax protein`: four ways to see a residue's neighbours."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from seqjax import baselines, nn
+from seqjax.data import Vocabulary, bucket_batches
+from seqjax.data.proteins import AMINO_ACIDS, STRUCTURES
+from seqjax.tasks.layers import recurrent
+
+RESIDUES = Vocabulary(AMINO_ACIDS)  # any other letter is the unknown residue
+REACH = 6  # how many later residues the window and the delayed network see
+
+
+class Network(nnx.Module):
+    """Maps residues `[rows, time]` to logits. `kind` is "window", "forward", "delayed" or "bidirectional"."""
+
+    def __init__(
+        self, kind: str, *, cell: str, embedding_size: int, hidden_size: int, dropout: float, rngs: nnx.Rngs
+    ) -> None:
+        self.kind = kind
+        self.embedding = nnx.Embed(
+            len(RESIDUES), embedding_size, embedding_init=nnx.initializers.normal(0.3), rngs=rngs
+        )
+        self.body: Any = (
+            nn.WindowNetwork(embedding_size, hidden_size, past=REACH, future=REACH, rngs=rngs)
+            if kind == "window"
+            else recurrent(
+                cell, embedding_size, hidden_size, bidirectional=kind == "bidirectional", rngs=rngs
+            )
+        )
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.output = nnx.Linear(self.body.out_features, len(STRUCTURES), rngs=rngs)
+
+    def __call__(self, ids: jax.Array, lengths: jax.Array) -> jax.Array:
+        body = (
+            functools.partial(baselines.delayed, self.body, delay=REACH)
+            if self.kind == "delayed"
+            else self.body
+        )
+        return self.output(self.dropout(body(self.dropout(self.embedding(ids)), lengths=lengths)))
+
+
+class Predictor(nnx.Module):
+    """The mean of `members` networks. `predict(["MKVLAA"])` gives `_`, `e` or `h` for each residue."""
+
+    def __init__(self, *, members: int, rngs: nnx.Rngs, **settings: Any) -> None:
+        self.members = nnx.List(Network(**settings, rngs=rngs) for _ in range(members))
+
+    def log_probabilities(self, chains: Sequence[str]) -> list[np.ndarray]:
+        """For each chain of residues, `[members, time, 3]`."""
+        graph, state = nnx.split(self)
+        encoded, results = [RESIDUES.encode(chain.upper()) for chain in chains], {}
+        for bucket in bucket_batches([len(chain) for chain in chains], 8_192, shortest=512, growth=4):
+            log_p = np.asarray(_log_probabilities(graph, state, *bucket.pad(encoded)))
+            results |= {
+                index: log_p[:, row, : len(chains[index])] for row, index in enumerate(bucket.indices)
+            }
+        return [results[index] for index in range(len(chains))]
+
+    def predict(self, chains: Sequence[str]) -> list[str]:
+        likeliest = (np.exp(log_p).mean(0).argmax(-1) for log_p in self.log_probabilities(chains))
+        return ["".join(STRUCTURES[index] for index in indices) for indices in likeliest]
+
+
+@jax.jit
+def _log_probabilities(graph: Any, state: Any, ids: jax.Array, lengths: jax.Array) -> jax.Array:
+    return jax.nn.log_softmax(jnp.stack([member(ids, lengths) for member in nnx.merge(graph, state).members]))

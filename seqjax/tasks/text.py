@@ -1,0 +1,174 @@
+"""`seqjax text`: from Markov models to the LSTM, each predicting the next character of a text."""
+
+import dataclasses
+import hashlib
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from seqjax import nn, train
+from seqjax.data import DATASETS, Vocabulary, dataset_files, read_text, replacing
+from seqjax.tasks.next_step import Recipe, evaluate, learn
+from seqjax.tasks.runs import Run, TaskOptions, saved_model
+from seqjax.tasks.terminal import note, show
+from seqjax.tasks.text_model import Writer
+
+SHORTEST, LARGEST_FILE, MOST_HELD_OUT = 1_000, 2**30, 200_000  # characters, bytes, characters
+EPOCH, EXCERPTS = 1_000_000, 50  # of a longer text, an epoch reads this many characters, in this many pieces
+MARKOV_ORDERS, LONGEST_SAMPLE = range(1, 8), 100_000
+
+QUICK = Recipe(model={}, rows=32, width=64, epochs=4, learning_rate=1e-2, weight_decay=0.05)
+QUICK_SIZES = {  # about 100,000 parameters each, for English
+    "window": {"embedding_size": 16, "hidden_size": 512, "past": 7},
+    "tanh": {"embedding_size": 32, "hidden_size": 270},
+    "gru": {"embedding_size": 32, "hidden_size": 156},
+    "lstm": {"embedding_size": 32, "hidden_size": 136},
+}
+BEST = Recipe(
+    model={"embedding_size": 64, "hidden_size": 512},
+    rows=32,
+    width=64,
+    epochs=20,
+    learning_rate=4e-3,
+    weight_decay=0.1,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(TaskOptions):
+    """Train models to predict a text's next character, compare them, and sample from the best."""
+
+    data: str | None = None
+    """tinyshakespeare, or a UTF-8 file in any language, plain or gzipped."""
+    prompt: str = ""
+    """The text that the sample continues."""
+    length: int = 400
+    """The number of characters to sample."""
+    temperature: float = 0.8
+    """Below 1 the sample is safer, and above 1 wilder."""
+    model: Path | None = None
+    """An earlier run's folder, or one of its .npz models: sample from it, without training."""
+
+
+def run(options: Options) -> None:
+    if (options.data is None) == (options.model is None):
+        raise ValueError("Give either --data (tinyshakespeare or a text file) or --model.")
+    if not (0 < options.length <= LONGEST_SAMPLE and 0 <= options.temperature < np.inf):
+        raise ValueError(
+            f"--length must be from 1 to {LONGEST_SAMPLE}, and --temperature at least 0; "
+            f"got {options.length} and {options.temperature}."
+        )
+    if options.model:
+        writer = train.load_model(saved_model(options.model, "model"), Writer)
+        folder = Run("text", options, data=str(options.model)) if options.out else None
+        write_sample(writer, options, folder)
+        if folder:
+            folder.finish(test=None)
+    else:
+        compare(options)
+
+
+def compare(options: Options) -> None:
+    text, held_out, test_text = split(read(str(options.data)))
+    folder = Run(
+        "text", options, data=[hashlib.sha256(part.encode()).hexdigest() for part in (text, held_out)]
+    )
+    characters = Vocabulary.build(text, max_size=4_000)
+    validation, test = [characters.encode(held_out)], [characters.encode(test_text)]
+
+    def training(seed: int) -> list[np.ndarray]:
+        return [characters.encode(excerpt) for excerpt in excerpts(text, seed)]
+
+    kinds = (
+        [options.cell] if options.cell else ["lstm"] if options.preset == "best" else ["markov", *QUICK_SIZES]
+    )
+    models, results = {}, {}
+    for kind in kinds:
+        settings: dict[str, Any] = {"characters": characters, "kind": kind}
+        if kind == "markov":
+            model, result = count_markov(settings, training(options.seed), validation)
+            settings |= model.body.settings
+            train.save_model(folder.path / "markov.npz", model, settings)
+        else:
+            recipe = recipe_for(kind, options, len(text))
+            settings |= recipe.model
+            model = Writer(**settings, rngs=nnx.Rngs(options.seed))
+            result = learn(kind, model, settings, recipe, training, validation, folder, options.seed)
+        models[kind], results[kind] = (model, settings), {"test": evaluate(model, test)} | result
+
+    best = min(results, key=lambda kind: results[kind]["validation"])
+    train.save_model(folder.path / "model.npz", *models[best])
+    folder.finish(test=results[best]["test"], validation=results[best]["validation"], chosen=best, **results)
+    show("", "Negative log-likelihood of the end of the text, in nats a character:")
+    show(
+        *(f"  {kind:<7} {r['test']:.3f}  ({r['parameters']:,} parameters)" for kind, r in results.items()), ""
+    )
+    write_sample(models[best][0], options, folder)
+
+
+def read(source: str) -> str:
+    path = Path(source)
+    if source == "tinyshakespeare":
+        path = dataset_files(source)["text"]
+        note(DATASETS[source].credit)
+    if not path.is_file():
+        raise ValueError(f"--data must be tinyshakespeare or a text file, got {source}.")
+    if (size := path.stat().st_size) > LARGEST_FILE:
+        raise ValueError(f"{path}: a text may have {LARGEST_FILE:,} bytes, got {size:,}. Give a part of it.")
+    if len(text := unicodedata.normalize("NFC", read_text(path))) < SHORTEST:
+        raise ValueError(
+            f"{path}: a text needs {SHORTEST:,} characters or more, got {len(text)}. Give some pages."
+        )
+    return text
+
+
+def split(text: str) -> tuple[str, str, str]:
+    """Training text; the first 4% for validation; the last 10%, and the character before it, for the test."""
+    start, end = min(len(text) // 25, MOST_HELD_OUT // 4), max(len(text) * 9 // 10, len(text) - MOST_HELD_OUT)
+    return text[start:end], text[:start], text[end - 1 :]
+
+
+def excerpts(text: str, seed: int) -> list[str]:
+    if len(text) <= EPOCH:
+        return [text]
+    size = EPOCH // EXCERPTS
+    chosen = np.random.default_rng(seed).choice(len(text) // size, EXCERPTS, replace=False)
+    return [text[size * index : size * (index + 1)] for index in chosen]
+
+
+def recipe_for(kind: str, options: Options, characters: int) -> Recipe:
+    """A short text gets smaller batches and more epochs, so that there are still enough steps."""
+    recipe = BEST if options.preset == "best" else dataclasses.replace(QUICK, model=QUICK_SIZES[kind])
+    shrink = min(max(EPOCH / characters, 1), 64) ** 0.5
+    return dataclasses.replace(
+        recipe, rows=round(recipe.rows / shrink), epochs=options.epochs or round(recipe.epochs * shrink)
+    )
+
+
+def count_markov(
+    settings: dict, training: list[np.ndarray], validation: list[np.ndarray]
+) -> tuple[Writer, dict]:
+    """Raise the order for as long as that helps on the validation text."""
+    best: tuple[Writer, dict] | None = None
+    for order in MARKOV_ORDERS:
+        counted = nn.Markov.count(training, classes=len(settings["characters"]), order=order)
+        model = Writer(**settings, **counted.settings, rngs=nnx.Rngs(0))
+        model.body = counted
+        score = evaluate(model, validation)
+        note(f"markov: order {order}, validation {score:.4f}")
+        if best and score >= best[1]["validation"]:
+            break
+        best = model, {"validation": score, "order": order, "parameters": counted.nodes}
+    assert best
+    return best
+
+
+def write_sample(writer: Writer, options: Options, folder: Run | None) -> None:
+    sample = writer.write(options.prompt, options.length, seed=options.seed, temperature=options.temperature)
+    show(*sample.expandtabs().split("\n"))
+    if folder:
+        with replacing(folder.path / "sample.txt") as file:
+            file.write(sample.encode())
