@@ -121,16 +121,17 @@ def init_dense(
         kernel_init = kernel_init or glorot_uniform()
     if window or output_size:
         recurrent_kernel_init = recurrent_kernel_init or orthogonal()
-    w, u, b = _defaults(key, int(input_size), int(hidden_size), gates, dtype)
+    if kernel_init is None or recurrent_kernel_init is None:
+        w, u = _defaults(key, int(input_size), int(hidden_size), gates, dtype)
     *_, w_key, u_key, b_key = jax.random.split(key, 5)  # the defaults use the first two
     if kernel_init is not None:
         w = by_gate(kernel_init, w_key, (*window, input_size, hidden_size), gates, dtype)
     if recurrent_kernel_init is not None:
         shape = (*window, output_size or hidden_size, hidden_size)
         u = by_gate(recurrent_kernel_init, u_key, shape, gates, dtype)
-    if bias_init is not None:
-        b = by_gate(bias_init, b_key, (hidden_size,), gates, dtype)
-    return w, u, b if use_bias else None
+    if bias_init is None or not use_bias:
+        return w, u, jnp.zeros(gates * hidden_size, dtype) if use_bias else None
+    return w, u, by_gate(bias_init, b_key, (hidden_size,), gates, dtype)
 
 
 def by_gate(init: Initializer, key: Array, shape: tuple[int, ...], gates: int, dtype: DTypeLike) -> Array:
@@ -145,9 +146,7 @@ def by_gate(init: Initializer, key: Array, shape: tuple[int, ...], gates: int, d
 
 def with_gate_bias(bias: Array | None, gate: int, hidden_size: int, amount: float) -> Array | None:
     """Adds `amount` to one gate's part of a bias."""
-    if bias is None or not amount:
-        return bias
-    return bias.at[gate * hidden_size : (gate + 1) * hidden_size].add(amount)
+    return None if bias is None else bias.at[gate * hidden_size : (gate + 1) * hidden_size].add(amount)
 
 
 def is_size(value: Any) -> bool:
@@ -161,10 +160,10 @@ def _wide(dtype: DTypeLike) -> DTypeLike:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _defaults(
     key: Array, input_size: int, hidden_size: int, gates: int, dtype: DTypeLike
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array]:
     wide = _wide(dtype)
     input_key, recurrent_key = jax.random.split(key)
     limit = (6 / (input_size + hidden_size)) ** 0.5
     input_weights = jax.random.uniform(input_key, (input_size, gates * hidden_size), wide, -limit, limit)
     recurrent_weights = jnp.hstack(list(jax.random.orthogonal(recurrent_key, hidden_size, (gates,), wide)))
-    return input_weights.astype(dtype), recurrent_weights.astype(dtype), jnp.zeros(gates * hidden_size, dtype)
+    return input_weights.astype(dtype), recurrent_weights.astype(dtype)

@@ -1,7 +1,6 @@
 """The convolutional LSTM."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.cells.base import is_size, shifted, working_dtype
+from seqjax.cells.base import is_size
 from seqjax.cells.lstm import LSTMCell
 
 
@@ -51,22 +50,26 @@ class ConvLSTMCell(LSTMCell):
         return super().init(key, input_size, hidden_size, window=tuple(kernel_size), **options)
 
     def affine(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        """The convolution of `x` with `weights`, plus `bias`. A projection has no window."""
-        axes, dtype = weights.ndim - 2, working_dtype(x, weights)
-        if not axes:
-            return super().affine(x, weights, bias)
-        if x.ndim <= axes:
+        """The convolution of `x` with `weights`, plus `bias`. A projection has no window.
+
+        It is written as a matrix product: inside a loop on a CPU, XLA's own convolution has a gradient that
+        is many times slower. The checkpoint saves `x` for the gradient, instead of its larger patches.
+        """
+        *window, _, width = weights.shape
+        if x.ndim <= len(window):
             raise ValueError(
-                f"This ConvLSTMCell takes {axes} spatial axes and then channels, but one step's input has "
-                f"shape {x.shape}. Give `kernel_size` one length for each spatial axis."
+                f"This ConvLSTMCell takes {len(window)} spatial axes and then channels, but one step's input "
+                f"has shape {x.shape}. Give `kernel_size` one length for each spatial axis."
             )
-        space = "".join(map(str, range(axes)))
-        y = jax.lax.conv_general_dilated(
-            jnp.asarray(x, dtype).reshape(math.prod(x.shape[: -axes - 1]), *x.shape[-axes - 1 :]),
-            weights.astype(dtype),
-            window_strides=(1,) * axes,
-            padding="SAME",
-            dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
-            precision=self.precision,
-        )
-        return shifted(y.reshape(*x.shape[:-1], y.shape[-1]), bias)
+        product, matrix = super().affine, weights.reshape(-1, width)
+        return jax.checkpoint(lambda x: product(_patches(x, window), matrix, bias), prevent_cse=False)(x)
+
+
+def _patches(x: Array, window: Sequence[int]) -> Array:
+    """The channels of all the places in each place's window, end to end."""
+    for axis, size in enumerate(reversed(window)):
+        axis, widths = -2 - axis, [(0, 0)] * x.ndim
+        widths[axis] = (size - 1) // 2, size // 2
+        padded, length = jnp.pad(x, widths), x.shape[axis]
+        x = jnp.concatenate([jax.lax.slice_in_dim(padded, i, i + length, axis=axis) for i in range(size)], -1)
+    return x

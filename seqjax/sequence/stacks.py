@@ -57,7 +57,11 @@ def stack(
         options["batch_ndim"] = layout.batch_ndim  # later layers' inputs may have other feature axes
     context, finals, states, shapes = options.pop("context", None), [], [], [_shapes(xs)]
     for index, (layer, start) in enumerate(zip(layers, _by_layer(layers, carry), strict=True)):
-        steps, inputs, given = _directions(layer), between(xs) if index and between else xs, context
+        steps, inputs, given = (
+            _directions(layer),
+            xs if between is None or not index else between(xs),
+            context,
+        )
         if noise is not None:
             key, starts = jax.random.fold_in(noise.key, index), _by_direction(layer, start)
             steps, inputs, given = with_noise(noise, key, steps, starts, inputs, context, layout)
