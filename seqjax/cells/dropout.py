@@ -103,7 +103,7 @@ def drop_connect(key: Array, rate: float, cell: Any) -> Any:
         )
     for i, each in zip(chosen, jax.random.split(key, len(chosen)), strict=True):
         leaves[i] = leaves[i] * dropout_mask(each, rate, leaves[i].shape).astype(leaves[i].dtype)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 @jax.tree_util.register_dataclass
@@ -177,7 +177,7 @@ class Zoneout(Wrapper):
             new[len(old) :] = (
                 new[i] if results[j] is results[i] else new[j] for j in range(len(old), len(new))
             )
-        return structure.unflatten(new)
+        return jax.tree.unflatten(structure, new)
 
 
 def _mix(kept: Array, old: Array, new: Array) -> Array:

@@ -74,7 +74,7 @@ class LearnedCarry(Wrapper):
                 f"cell's has {list(map(jnp.shape, own))}. Take it from `cell.initial_carry(x)` of one row."
             )
         own = list(map(jnp.zeros_like, own))  # adding these keeps their sharding
-        return structure.unflatten(a + like(a, b) for a, b in zip(own, start, strict=True))
+        return jax.tree.unflatten(structure, [a + like(a, b) for a, b in zip(own, start, strict=True)])
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.cell(*args, **options)

@@ -53,7 +53,7 @@ def _drop_inputs(key: Array, rate: float, xs: Any, layout: Layout) -> Any:
         x = jnp.asarray(leaves[i])
         mask = dropout_mask(each, rate, (layout.rows, 1, *x.shape[layout.batch_ndim + 1 :]))
         leaves[i] = x * layout.from_steps(mask).astype(x.dtype)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _draw(
