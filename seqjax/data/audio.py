@@ -54,14 +54,10 @@ def decode_audio(file: BinaryIO, name: str, rate: int | None = None, *, dequanti
     with _opened(file, name) as sound:
         source = sound.samplerate
         rate = source if rate is None else _checked_rate(rate, name)
-        size = max(sound.frames * sound.channels, sound.frames * rate // source)
-        if size > MOST_SAMPLES:
-            raise ValueError(
-                f"{name}: a file may have {MOST_SAMPLES:,} samples over all channels, got {size:,}. Split it."
-            )
+        _check_size(sound.frames * rate // source, name)
         channels = sound.read(dtype="float32", always_2d=True)
-    if not (sound_frames := (np.abs(channels) <= LOUDEST).all(axis=1)).all():
-        first = sound_frames.argmin()
+    if not (in_range := (np.abs(channels) <= LOUDEST).all(axis=1)).all():
+        first = in_range.argmin()
         raise ValueError(
             f"{name}, at {first / source:.3f} s: samples must be finite and near -1 to 1, "
             f"got {np.abs(channels[first]).max():g}. Export it again."
@@ -130,6 +126,7 @@ def _opened(file: BinaryIO, name: str) -> Iterator[Any]:
             if not sound.frames:
                 raise ValueError(f"{name}: expected sound, but the file has no samples. Remove it.")
             _checked_rate(sound.samplerate, name)
+            _check_size(sound.frames * sound.channels, name)
             yield sound
     except soundfile.LibsndfileError as error:
         raise ValueError(
@@ -143,6 +140,13 @@ def _is_truncated(log: str) -> bool:
     if sizes := re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE):
         return int(sizes[2]) < int(sizes[1]) < UNKNOWN_SIZE
     return "lacks an end-of-stream bit" in log or "Junk after the last page" in log
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MOST_SAMPLES:
+        raise ValueError(
+            f"{name}: a file may have {MOST_SAMPLES:,} samples over all channels, got {size:,}. Split it."
+        )
 
 
 def _checked_rate(rate: int, name: str) -> int:

@@ -57,8 +57,8 @@ class Recognizer(nnx.Module):
         self.layers = recurrent(
             cell, inputs, hidden_size, num_layers=2, bidirectional=True, dropout=dropout, rngs=rngs
         )
-        self.output = nnx.Linear(2 * hidden_size, len(labels), rngs=rngs)
-        self.output.bias[0] = 4.0  # most steps are blank, which takes long to learn
+        mostly_blank = nnx.initializers.constant(4.0 * (jnp.arange(len(labels)) == 0))  # else slow to learn
+        self.output = nnx.Linear(2 * hidden_size, len(labels), bias_init=mostly_blank, rngs=rngs)
 
     def calibrate(self, spectra: Sequence[np.ndarray]) -> None:
         """Measure the training spectra, so as to decorrelate their bands: that speeds up learning."""
@@ -87,13 +87,14 @@ class Recognizer(nnx.Module):
             np.asarray(self.usual_spectrum[...]),
             nnx.split(self),
         )
-        heard = np.flatnonzero([len(utterance) for utterance in spectra])
+        heard = [index for index, utterance in enumerate(spectra) if len(utterance)]
         for indices, rows, length in self.buckets([len(spectra[i]) for i in heard]):
-            steps = [model_steps(spectra[i], usual, self.stride) for i in heard[indices]]
+            members = [heard[i] for i in indices]
+            steps = [model_steps(spectra[i], usual, self.stride) for i in members]
             labels, counts, _ = jax.device_get(
                 _likeliest(graph, state, *pad(steps, rows=rows, length=length))
             )
-            for row, index in enumerate(heard[indices]):
+            for row, index in enumerate(members):
                 tokens = self.labels.decode(labels[row, : counts[row]])
                 texts[index] = " ".join(tokens if self.units == "words" else "".join(tokens).split())
         return texts

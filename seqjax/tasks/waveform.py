@@ -88,16 +88,19 @@ def compare(splits: Splits, options: Options, folder: Run) -> Synthesizer:
     train.save_model(folder.path / "best.npz", models[best], settings[best])
     linear = autoregression(thinned(training, MOST_FITTED), test, validation)
     results = {"autoregression": {"test": linear[0], "validation": linear[1]}} | results
-    headline = {split: results[best][split] for split in ("test", "validation")}
-    folder.finish(**headline, best=best, unit=UNIT, **results)
+    headline = results[best]
+    folder.finish(test=headline["test"], validation=headline["validation"], best=best, unit=UNIT, **results)
     show("", f"Negative log-likelihood, in {UNIT}:", f"  {'':<14} {'validation':>10} {'test':>8}")
     show(*(f"  {name:<14} {r['validation']:>10.3f} {r['test']:>8.3f}" for name, r in results.items()))
     return models[best]
 
 
 def describe(recordings: list[Recording]) -> dict[str, Any]:
-    samples = np.concatenate([recording.samples for recording in recordings])
-    return {"rate": recordings[0].rate, "mean": float(samples.mean()), "scale": float(samples.std())}
+    """Their rate, and the mean and standard deviation of all their samples."""
+    sizes = [len(r.samples) for r in recordings]
+    mean = float(np.average([r.samples.mean() for r in recordings], weights=sizes))
+    variance = float(np.average([np.square(r.samples - mean).mean() for r in recordings], weights=sizes))
+    return {"rate": recordings[0].rate, "mean": mean, "scale": variance**0.5}
 
 
 def thinned(sequences: Sequences, most: int) -> Sequences:

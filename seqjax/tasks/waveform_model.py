@@ -63,8 +63,9 @@ class Synthesizer(nnx.Module):
         self.head = GaussianMixture(hidden_size, AHEAD, COMPONENTS, rngs=rngs)
         # Speech spans 60 dB, so the Gaussians start at 0 with widths that span as much.
         widths = jnp.linspace(-6, 1, COMPONENTS).repeat(AHEAD)
-        self.head.linear.bias[-len(widths) :] = widths
-        self.head.linear.kernel[...] *= 0.01
+        linear: Any = self.head.linear
+        linear.bias[-len(widths) :] = widths
+        linear.kernel[...] *= 0.01
 
     def loss(self, batch: Sequences) -> jax.Array:
         """Nats a step."""
