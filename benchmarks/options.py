@@ -39,8 +39,8 @@ def measure(name, shape, training):
     problem = option_cases.make_problem(name, shape)
     jobs = option_cases.jobs(problem, training) | option_peers.jobs(problem, training)
     alike = {peer: job for peer, job in jobs.items() if (name, peer) not in option_peers.UNLIKE}
-    for job in jobs.values():
-        job.run()
+    for peer in jobs.keys() - alike.keys():
+        jobs[peer].run()  # compiles it, as the check does the others
     timing.check_agreement(alike, problem.case.real, TOLERANCE)
     seconds = timing.in_turns({peer: job.run for peer, job in jobs.items()}, turn=0.04)
     print(name, shape, MODES[training], {peer: scaled(s, 1e3) for peer, s in seconds.items()}, flush=True)
