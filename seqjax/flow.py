@@ -58,7 +58,7 @@ def gradient_flow(
     keys = jax.random.split(jax.random.key(0) if key is None else key, len(finals))
     signs = [jax.random.rademacher(key, a.shape).astype(a.dtype) for key, a in zip(keys, finals, strict=True)]
     (gradients,) = pull_back(signs)
-    sizes = jnp.concatenate([jnp.abs(a).reshape(layout.rows, layout.steps, -1) for a in gradients], -1)
+    sizes = jnp.concatenate([jax.lax.collapse(jnp.abs(a), 2) for a in layout.to_steps(gradients)], -1)
     return _mean_by_lag(_root_mean_square(sizes), layout)
 
 

@@ -20,7 +20,11 @@ MODULES = {
     "bernoulli": (lambda rngs: Bernoulli(5, 3, rngs=rngs), np.float32(noise(3, 4, 3) > 0), {}),
     "mixture": (lambda rngs: GaussianMixture(5, 2, 3, rngs=rngs), VECTORS, {}),
     "crf": (lambda rngs: CRF(5, 3, allowed=heads.bio_transitions(["O", "B", "I"]), rngs=rngs), LABELS, {}),
-    "ctc": (lambda rngs: CTC(5, 3, blank=2, rngs=rngs), LABELS, {"label_lengths": LENGTHS // 2, "warn": False}),
+    "ctc": (
+        lambda rngs: CTC(5, 3, blank=2, rngs=rngs),
+        LABELS,
+        {"label_lengths": LENGTHS // 2, "warn": False},
+    ),
 }
 
 
@@ -57,6 +61,23 @@ def test_padding_reaches_nothing_and_the_head_lowers_for_accelerators(name):
         assert (
             "dot_general" in function.trace(STATES, targets).lower(lowering_platforms=(platform,)).as_text()
         )
+
+
+@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("kind", ["explicit", "shard_map"])
+def test_a_head_takes_a_sharded_batch(name, kind):
+    make, targets, _ = MODULES[name]
+    head, rows = make(nnx.Rngs(0)), jax.P("rows")
+    mesh = jax.make_mesh((3,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:3])
+
+    def use(states, targets, lengths):
+        gradient = jax.grad(head.loss)(states, targets, lengths=lengths)
+        return gradient, head.sample(KEY, states, lengths=lengths)
+
+    with jax.set_mesh(mesh):
+        use = use if kind == "explicit" else jax.shard_map(use, in_specs=rows, out_specs=rows)
+        results = jax.eval_shape(use, *jax.device_put((STATES, targets, LENGTHS), rows))
+    assert {leaf.sharding.spec[0] for leaf in jax.tree.leaves(results)} == {"rows"}
 
 
 def torch_mixture(outputs):

@@ -1,5 +1,6 @@
 """Beam search."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -46,29 +47,33 @@ def beam_search(
     step = giving_logits(step, end)
     state = read_prompts(step, carry, jnp.asarray(prompts), lengths)
     (rows, classes), dtype = state[1].shape, working_dtype(state[1])
-    is_end = jnp.arange(classes) == (-1 if end is None else end)
+    is_end = jnp.arange(beam_size * classes) % classes == (-1 if end is None else end)
+
+    @functools.partial(jax.vmap, in_axes=(0, 0, None))
+    def choose(state: Any, log_p: Array, is_last: Array) -> tuple[Any, Array, Any, Array]:
+        """For one prompt: the new carries and log p, (parents, tokens), and the best complete log p."""
+        carry, logits = state
+        grown = log_p[:, None] + jax.nn.log_softmax(logits.astype(dtype))
+        grown = jnp.where(log_p[:, None] == -jnp.inf, -jnp.inf, grown).ravel()  # an empty place may give NaN
+        complete = jnp.where(is_end | is_last | jnp.isnan(grown), grown, -jnp.inf)
+        log_p, chosen = jax.lax.top_k(jnp.where(is_end, -jnp.inf, grown), beam_size)
+        carry = jax.tree.map(lambda a: a[chosen // classes], carry)
+        # The best complete candidate is recorded as one more place in the beam, from which none descends.
+        return carry, log_p, jnp.divmod(jnp.append(chosen, complete.argmax()), classes), complete.max()
 
     def advance(beam: tuple[Any, Array], is_last: Array) -> tuple[Any, Any]:
-        (carry, logits), log_p = beam
-        next_log_p = jax.nn.log_softmax(logits.astype(dtype)).reshape(rows, beam_size, classes)
-        alive = log_p[..., None] != -jnp.inf  # what the model makes of an impossible prefix must not count
-        candidates = jnp.where(alive, log_p[..., None] + next_log_p, -jnp.inf)
-        complete = jnp.where(is_end | is_last | jnp.isnan(candidates), candidates, -jnp.inf).reshape(rows, -1)
-        log_p, chosen = jax.lax.top_k(jnp.where(is_end, -jnp.inf, candidates).reshape(rows, -1), beam_size)
-        parents, tokens = jnp.divmod(chosen, classes)
-        sources = (parents + beam_size * jnp.arange(rows)[:, None]).ravel()
-        state = step(jax.tree.map(lambda a: a[sources], carry), tokens.ravel())
-        # The best complete candidate is recorded as one more place in the beam, from which none descends.
-        chosen = jnp.concatenate([chosen, complete.argmax(1, keepdims=True)], 1)
-        return (tuple(state), log_p), (jnp.divmod(chosen, classes), complete.max(1))
+        carry, log_p, (parents, tokens), complete = choose(*beam, is_last)
+        state = step(*jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), (carry, tokens[:, :-1])))
+        state = jax.tree.map(lambda a: a.reshape(rows, beam_size, *a.shape[1:]), state)
+        return (state, log_p), (parents, tokens, complete)
 
-    state = jax.tree.map(lambda a: jnp.repeat(a, beam_size, 0), state)
-    log_p = jnp.full((rows, beam_size), -jnp.inf, dtype).at[:, 0].set(0)
+    state = jax.tree.map(jax.vmap(lambda a: jax.lax.broadcast(a, (beam_size,))), state)
+    log_p = jnp.zeros_like(state[1][..., 0], dtype) + jnp.where(jnp.arange(beam_size) == 0, 0, -jnp.inf)[None]
     _, history = jax.lax.scan(advance, (state, log_p), jnp.arange(steps) == steps - 1)
-    (parents, tokens), log_p = swap_batch_and_time(history)
-    scores = log_p / jnp.arange(1, steps + 1, dtype=dtype) ** length_penalty
+    parents, tokens, log_p = swap_batch_and_time(history)
+    scores = log_p / jnp.arange(1, steps + 1, dtype=dtype)[None] ** length_penalty
     best_lengths = scores.argmax(1) + 1
-    tokens = trace_back(parents, tokens, jnp.full(rows, beam_size), lengths=best_lengths)
+    tokens = trace_back(parents, tokens, jnp.full_like(best_lengths, beam_size), lengths=best_lengths)
     return Hypothesis(tokens, best_lengths, scores.max(1))
 
 

@@ -50,7 +50,7 @@ def sample_token(
     greedy = temperature < jnp.finfo(logits.dtype).tiny
     tempered = logits / jnp.where(greedy, 1, temperature)
     if top_k is not None or top_p is not None:
-        tempered = _truncate(tempered, top_k, top_p)
+        tempered = jnp.vectorize(lambda row: _truncate(row, top_k, top_p), signature="(c)->(c)")(tempered)
     noise = jax.random.gumbel(key, logits.shape, logits.dtype)
     return likeliest_token(jnp.where(greedy, logits, tempered + noise))
 
@@ -67,9 +67,9 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 def _truncate(logits: Array, top_k: int | None, top_p: ArrayLike | None) -> Array:
     """Sets all but the likeliest logits to -inf. Of equal ones, the first are kept."""
-    classes = logits.shape[-1]
+    classes = len(logits)
     best, tokens = jax.lax.top_k(logits, min(top_k or classes, classes))
     if top_p is not None:
         p = jax.nn.softmax(best)
-        best = jnp.where(p.cumsum(-1) - p >= top_p, -jnp.inf, best)
-    return jnp.put_along_axis(jnp.full_like(logits, -jnp.inf), tokens, best, -1, inplace=False)
+        best = jnp.where(p.cumsum() - p >= top_p, -jnp.inf, best)
+    return jnp.full_like(logits, -jnp.inf).at[tokens].set(best)

@@ -1,8 +1,8 @@
 """Connectionist temporal classification (Graves et al. 2006): labels without an alignment to the frames."""
 
 import functools
-import math
 import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,23 +93,16 @@ def frame_log_probabilities(logits: ArrayLike, lengths: ArrayLike | None, blank:
 
 @functools.partial(jax.jit, static_argnums=4)
 def _sum_over_paths(log_p: Array, frames: Array, labels: Array, real: Array, blank: int) -> Array:
-    batch = frames.shape[:-1]
+    def one_row(*arrays: Array) -> Array:
+        # One more padded step, since optax takes no empty axis.
+        log_p, frames, labels, real = (jnp.pad(a, [(0, 1), (0, 0)][: a.ndim])[None] for a in arrays)
+        never: Any = jnp.zeros_like(log_p).sum() + NEVER  # optax's carry starts from it, so is sharded alike
+        log_p = jnp.maximum(log_p, never)
+        return -optax.ctc_loss(log_p, 1.0 - frames, labels, 1.0 - real, blank_id=blank, log_epsilon=never)[0]
 
-    def rows(a: Array) -> Array:
-        """With one batch axis, and one more padded step: optax takes no empty axis."""
-        a = a.reshape(math.prod(batch), *a.shape[len(batch) :])
-        return jnp.pad(a, [(0, 0), (0, 1), (0, 0)][: a.ndim])
-
+    every_row = jnp.vectorize(one_row, signature="(t,c),(t),(n),(n)->()")
     with jax.default_matmul_precision("highest"):  # optax picks out log probabilities with a product
-        losses = optax.ctc_loss(
-            rows(jnp.maximum(log_p, NEVER)),
-            1.0 - rows(frames),
-            rows(zero_padding(labels, real)),
-            1.0 - rows(real),
-            blank_id=blank,
-            log_epsilon=NEVER,
-        )
-    return restore_never(-losses.reshape(batch))
+        return restore_never(every_row(log_p, frames, zero_padding(labels, real), real))
 
 
 def _warn_if_any(impossible: Array) -> None:

@@ -85,7 +85,7 @@ def _search(log_p: Array, frames: Array, blank: int, beam_size: int) -> Transcri
 def _advance(blank: int, beam: _Beam, log_p: Array) -> tuple[_Beam, tuple[Array, Array]]:
     """One frame of one row. Also gives each prefix's earlier place, and the label added, or the blank."""
     classes = jnp.arange(len(log_p))
-    total, is_last = jnp.logaddexp(beam.in_blank, beam.in_label), beam.last[:, None] == classes
+    total, is_last = jnp.logaddexp(beam.in_blank, beam.in_label), beam.last[:, None] == classes[None]
     grown = jnp.where(is_last, beam.in_blank[:, None], total[:, None]) + log_p[None]  # a repeat needs a blank
 
     # Where prefix i grows into prefix j of the beam, those paths count for j.

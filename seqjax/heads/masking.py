@@ -38,7 +38,7 @@ def layout_of(logits: jax.Array, lengths: Any, mask: Any = None, segment_ids: An
     """The layout of `[*batch, time, classes]`, for heads in which steps depend on each other."""
     if logits.ndim < 2:
         raise ValueError(f"Expected logits [*batch, time, classes], got shape {logits.shape}.")
-    mask = np.ones(logits.shape[:-1], bool) if mask is None else mask
+    mask = jnp.ones_like(logits, bool).all(-1) if mask is None else mask  # sharded like the logits
     return find_layout(
         logits, lengths=lengths, mask=mask, segment_ids=segment_ids, batch_ndim=logits.ndim - 2
     )
