@@ -33,7 +33,10 @@ def main(args: Sequence[str] | None = None) -> int:
         flags = [tyro.conf.FlagCreatePairsOff]
         options = tyro.cli(task.Options, prog=f"seqjax {name}", args=args[1:], config=flags)
         options.check()
-        task.run(options)
+        if options.processes is None:
+            task.run(options)
+        else:
+            importlib.import_module("seqjax.tasks.several_hosts").run_on_hosts(task.run, options)
     except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"seqjax {name}: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -4,15 +4,19 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import jax
+
 import seqjax
 from seqjax.data import read_text, replacing
 from seqjax.tasks.curves import draw_curves
 from seqjax.tasks.terminal import note
+from seqjax.train.hosts import Hosts
 
 SETTINGS, METRICS, CURVES = "settings.json", "metrics.json", "curves.png"
 
@@ -27,6 +31,14 @@ class RunOptions:
     """Seeds the initial weights, the batches and dropout."""
     epochs: int | None = None
     """How long to train. By default it follows from the size of the data."""
+    mesh: int | Literal["all"] | None = None
+    """Share each batch among this many devices. By default one trains, or all with --processes."""
+    processes: int | Literal["auto"] | None = None
+    """Train on several hosts, with this command on each. auto asks the TPU slice, Slurm or Open MPI."""
+    process: int | None = None
+    """This host's number, from 0. Process 0 alone prints, and writes --out."""
+    coordinator: str | None = None
+    """ADDRESS:PORT of process 0, on a network that you trust."""
 
     RECIPE: ClassVar[tuple[str, ...]] = ("seed", "epochs")  # the options that --resume must repeat
 
@@ -37,6 +49,10 @@ class RunOptions:
             raise ValueError(f"--epochs must be at least 1, got {self.epochs}.")
         if self.resume and self.out is None:
             raise ValueError("--resume needs the run to continue. Add --out with its folder.")
+        if isinstance(self.mesh, int) and self.processes is not None:
+            raise ValueError(f"--processes uses every host's devices, got --mesh {self.mesh}. Leave it out.")
+        if len({isinstance(self.processes, int), self.process is not None, self.coordinator is not None}) > 1:
+            raise ValueError("Give all of --processes N, --process and --coordinator, or --processes auto.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,15 +66,25 @@ class TaskOptions(RunOptions):
 
 
 class Run:
-    """The folder of one run. It is new or empty, unless the run is resumed with the same seed and data."""
+    """The folder of one run. It is new or empty, unless the run is resumed with the same seed and data.
+
+    Of several processes, only the first has the real folder. The others write to one that is thrown away.
+    """
 
     def __init__(self, task: str, options: RunOptions, data: Any) -> None:
         """`data`, any JSON value, is what the run learns from: only a digest of it is kept."""
         self._options, self._began = options, time.perf_counter()
         self._histories: dict[str, seqjax.train.History] = {}
-        self.path = options.out or _new_folder(task)
+        self._mesh, hosts = _mesh(options.mesh), Hosts.all()
         digest = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
         settings = {"task": task, **{name: getattr(options, name) for name in options.RECIPE}, "data": digest}
+        if hosts.index:
+            self._scratch = tempfile.TemporaryDirectory()
+            self.path = Path(self._scratch.name)
+        hosts.first(lambda: self._open(task, options, settings))
+
+    def _open(self, task: str, options: RunOptions, settings: dict[str, Any]) -> None:
+        self.path = options.out or _new_folder(task)
         self.path.mkdir(parents=True, exist_ok=True)
         if options.resume and (self.path / SETTINGS).exists():
             self._check_unchanged(settings)
@@ -95,6 +121,8 @@ class Run:
             directory=directory,
             resume=resume,
             progress=name,
+            mesh=self._mesh,
+            whole_batches=True,  # a task's batches follow from its data and seed, so every process has them
             **kwargs,
         )
         save(model)  # a resumed run may have had no better epoch left
@@ -129,6 +157,18 @@ class Run:
 def saved_model(path: Path, name: str) -> Path:
     """The file that `--model` means: itself, or the model `name` in a run's folder."""
     return path / f"{name}.npz" if path.is_dir() else path
+
+
+def _mesh(size: int | str | None) -> jax.sharding.Mesh | None:
+    if size is None and jax.process_count() == 1:
+        return None
+    count = size if isinstance(size, int) else jax.device_count()
+    if not 1 <= count <= jax.device_count():
+        raise ValueError(
+            f"--mesh must be from 1 to the {jax.device_count()} devices that JAX sees, got {count}. "
+            "To simulate more on a CPU, set JAX_NUM_CPU_DEVICES."
+        )
+    return jax.sharding.Mesh(jax.devices()[:count], ("data",))
 
 
 def _new_folder(task: str) -> Path:

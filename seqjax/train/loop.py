@@ -2,15 +2,20 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import optax
 from flax import nnx
 
+from seqjax.train import checks
 from seqjax.train.checkpoints import Checkpoints
+from seqjax.train.hosts import Hosts
+from seqjax.train.parallel import DataParallel, OneDevice
 from seqjax.train.progress import Progress
 from seqjax.train.step import Stepper
 
@@ -75,6 +80,8 @@ def fit(
     directory: str | Path | None = None,
     resume: bool = False,
     progress: bool | str = True,
+    mesh: jax.sharding.Mesh | None = None,
+    whole_batches: bool = False,
 ) -> History:
     """Train `model` in place. It is left in evaluation mode with its best epoch's state, also after Ctrl-C.
 
@@ -95,10 +102,15 @@ def fit(
         maximize: Whether a higher score is better, as for an accuracy. By default lower is.
         patience: Stop after this many epochs without a better score.
         on_best: Called with the model after each epoch that is the best so far, for instance to save it.
-        directory: Where to keep a checkpoint of the latest epoch.
+        directory: Where to keep a checkpoint. It is written after an epoch, at most every five seconds,
+            and when `fit` ends.
         resume: Continue from that checkpoint, if there is one. The result is that of a run never stopped,
             provided that the batches depend on nothing but the epoch.
         progress: Whether to show progress on standard error, or a title to show it under.
+        mesh: Train data-parallel: its devices share the first axis of each batch. If they belong to several
+            processes, each gives its own rows, the scores are averaged, and process 0 alone calls `on_best`,
+            keeps the checkpoint and shows progress.
+        whole_batches: Every process gives the same, whole batches instead, and uses its part of them.
 
     Raises:
         NonFiniteError: If a loss, gradient or validation score is NaN or infinite.
@@ -113,49 +125,66 @@ def fit(
     >>> round(model.kernel[0, 0].item(), 3)
     3.0
     """
-    _check_batches(batches, epochs)
-    _check_options(epochs, clip_norm, patience, validate, directory, resume)
-    _check_regularisers(weight_noise, average)
+    checks.check_batches(batches, epochs)
+    checks.check_options(epochs, clip_norm, patience, validate, directory, resume)
+    checks.check_regularisers(weight_noise, average)
     optimizer = optax.adam(1e-3) if optimizer is None else optimizer
     optimizer = optax.chain(
         optax.identity() if clip_norm is None else optax.clip_by_global_norm(clip_norm), optimizer
     )
-    checkpoints = None if directory is None else Checkpoints(directory, resume=resume)
+    devices = OneDevice() if mesh is None else DataParallel(mesh, whole_batches)
+    checkpoints, hosts = None if directory is None else Checkpoints(directory), devices.hosts
+
+    def read(epoch: int) -> Iterable[Any]:
+        return bar.track(batches(epoch) if callable(batches) else batches, epoch)
+
+    def end_epoch(is_best: bool) -> None:
+        if is_best and on_best:
+            on_best(model)
+        if checkpoints:
+            checkpoints.save(len(history.loss), (stepper.state, kept), dataclasses.asdict(history))
 
     model.train()
     stepper = Stepper(
-        model, loss_fn, optimizer, carry=carry, weight_noise=weight_noise, average=average, seed=seed
+        model, loss_fn, optimizer, devices, carry=carry, weight_noise=weight_noise, average=average, seed=seed
     )
     model.eval()
-    history, kept = History(), stepper.variables()
-    if checkpoints and checkpoints.exist:
-        (stepper.state, kept), record = checkpoints.restore(like=(stepper.state, kept))
-        history = History(**record)
+    history, (stepper.state, kept) = _start((stepper.state, stepper.variables()), checkpoints, resume, hosts)
     try:
-        with Progress(progress, epochs) as bar:
+        with Progress(not hosts.index and progress, epochs) as bar:
             while (epoch := len(history.loss)) < epochs and not history.stalled(patience):
-                epoch_batches = batches(epoch) if callable(batches) else batches
-                loss = _train_epoch(stepper, bar.track(epoch_batches, epoch), epoch)
+                loss = _train_epoch(stepper, devices.feed(functools.partial(read, epoch)), epoch)
                 latest = stepper.variables()
                 if not stepper.state.healthy:
                     kept = latest
                     raise NonFiniteError(
-                        f"The loss or its gradient is not finite at step {stepper.state.steps + 1} (epoch "
-                        f"{epoch + 1}); the model keeps its state from before that step. "
+                        f"The loss or its gradient is not finite at step {int(stepper.state.steps) + 1} "
+                        f"(epoch {epoch + 1}); the model keeps its state from before that step. "
                         "Check that batch's inputs and labels, or lower the learning rate."
                     )
                 nnx.update(model, *latest)
-                score = None if validate is None else _checked_score(validate(model), epoch)
-                if history.record(loss, score, maximize):
+                score = None if validate is None else _score(validate, model, hosts, epoch)
+                if is_best := history.record(loss, score, maximize):
                     kept = latest
-                    if on_best:
-                        on_best(model)
-                if checkpoints:
-                    checkpoints.save(epoch + 1, (stepper.state, kept), dataclasses.asdict(history))
+                hosts.first(functools.partial(end_epoch, is_best))
                 bar.report(epoch, loss, score)
     finally:
         nnx.update(model, *kept)
+        if checkpoints:
+            checkpoints.flush()
+    hosts.wait()  # so that none leaves while process 0 writes
     return history
+
+
+def _start(tree: Any, checkpoints: Checkpoints | None, resume: bool, hosts: Hosts) -> tuple[History, Any]:
+    """Process 0's history and arrays: those of its checkpoint, if it has one."""
+
+    def restore() -> dict[str, Any]:
+        nonlocal tree
+        tree, record = checkpoints.restore(tree, resume=resume) if checkpoints else (tree, {})
+        return record
+
+    return History(**hosts.first(restore)), hosts.from_first(tree)
 
 
 def _train_epoch(stepper: Stepper, batches: Iterable[Any], epoch: int) -> float:
@@ -179,39 +208,11 @@ def _delayed(items: Iterable[Any], lag: int) -> Iterator[Any]:
     yield from waiting
 
 
-def _checked_score(score: Any, epoch: int) -> float:
+def _score(validate: Callable[[Any], Any], model: nnx.Module, hosts: Hosts, epoch: int) -> float:
+    score = sum(hosts.each(lambda: float(validate(model)))) / hosts.count
     if not math.isfinite(score):
         raise NonFiniteError(
             f"The validation score must be finite, got {score} after epoch {epoch + 1}; "
             "the model keeps its best earlier state. Check the validation inputs and labels."
         )
-    return float(score)
-
-
-def _check_batches(batches: Any, epochs: int) -> None:
-    if isinstance(batches, Mapping) or hasattr(batches, "shape"):
-        raise TypeError(f"batches must be a list of batches, got one {type(batches).__name__}. Pass [batch].")
-    if isinstance(batches, Iterator) and epochs > 1:
-        raise TypeError(
-            f"batches must last {epochs} epochs, got a {type(batches).__name__}, which one epoch uses up. "
-            "Pass a list, or a function from the epoch to its batches."
-        )
-
-
-def _check_regularisers(weight_noise: float, average: float | None) -> None:
-    if not 0 <= weight_noise < math.inf:
-        raise ValueError(f"weight_noise is a standard deviation, at least 0, got {weight_noise}.")
-    if average is not None and not 0 <= average < 1:
-        raise ValueError(f"average is a decay, at least 0 and below 1, got {average}. Try 0.999, or None.")
-
-
-def _check_options(
-    epochs: int, clip_norm: float | None, patience: int | None, validate: Any, directory: Any, resume: bool
-) -> None:
-    for name, value in {"epochs": epochs, "clip_norm": clip_norm, "patience": patience}.items():
-        if value is not None and not value > 0:
-            raise ValueError(f"{name} must be positive, got {value}.")
-    if patience is not None and validate is None:
-        raise ValueError(f"patience={patience} needs a score to watch, got validate=None. Pass validate.")
-    if resume and directory is None:
-        raise ValueError("resume=True needs the checkpoints, got directory=None. Pass the run's directory.")
+    return score

@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 
 from seqjax.train.noise import add_weight_noise
+from seqjax.train.parallel import OneDevice
 
 
 class TrainState(NamedTuple):
@@ -28,13 +29,14 @@ class Stepper:
         model: nnx.Module,
         loss_fn: Callable[..., Any],
         optimizer: optax.GradientTransformation,
+        devices: OneDevice,
         *,
         carry: bool = False,
         weight_noise: float = 0.0,
         average: float | None = None,
         seed: int = 0,
     ) -> None:
-        self._graph = nnx.graphdef(model)
+        self._graph, self._devices = nnx.graphdef(model), devices
         self._loss_fn = loss_fn if carry else lambda model, batch, _: (loss_fn(model, batch), None)
         self._optimizer, self._weight_noise, self._decay, self._seed = optimizer, weight_noise, average, seed
         self.carry = None  # what loss_fn hands from one batch to the next
@@ -45,7 +47,7 @@ class Stepper:
             return jax.tree.map(jnp.copy, state)  # steps donate their input, and the model must stay usable
 
         self.state = jax.jit(start)(*nnx.state(model, nnx.Param, ...))
-        self._compiled = jax.jit(self._step, donate_argnums=0)
+        self._compiled = devices.compile(self._step)
 
     @property
     def state(self) -> TrainState:
@@ -53,12 +55,12 @@ class Stepper:
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self._leaves, self._structure = jax.tree.flatten(state)
+        self._leaves, self._structure = jax.tree.flatten(self._devices.spread(state))
 
     def variables(self) -> tuple[Any, Any]:
         """A copy of the model's variables, which later steps leave alone."""
         state = self.state
-        return _copy((state.params if state.average is None else state.average, state.rest))
+        return self._devices.collect((state.params if state.average is None else state.average, state.rest))
 
     def __call__(self, batch: Any) -> tuple[jax.Array, jax.Array]:
         """Start a step. Its loss, and whether the run is still healthy, arrive when the device is done."""
@@ -94,8 +96,3 @@ class Stepper:
             return None
         share = jnp.maximum(1 - self._decay, 9 / (9 + old.steps))  # so that the first steps soon fade
         return optax.tree.cast_like(optax.incremental_update(params, old.average, share), params)
-
-
-@jax.jit
-def _copy(tree: Any) -> Any:
-    return jax.tree.map(jnp.copy, tree)

@@ -1,0 +1,142 @@
+"""`fit` on several devices and in several processes gives what it gives on one device."""
+
+import contextlib
+import functools
+import json
+import os
+import pathlib
+import signal
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from mesh_runs import batches, loss_fn, mesh_of, train
+from support import assert_close
+
+import seqjax
+from seqjax.__main__ import main
+from seqjax.train import parallel
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+TESTS = pathlib.Path(__file__).parent
+
+
+@functools.cache
+def on_one_device(rows=16):
+    return train(lambda epoch: batches(epoch, slice(rows)))
+
+
+def assert_same_run(got, want):
+    assert_close(*([np.array(run[name]) for name in ("loss", "weights")] for run in (got, want)))
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The text of the first step that each `fit` compiles for a mesh."""
+    texts, jit = [], jax.jit
+
+    def recording(fun, **options):
+        if "out_shardings" not in options:
+            return jit(fun, **options)
+        compiled = []
+
+        def run(*args):
+            if not compiled:
+                compiled.append(jit(fun, **options).lower(*args).compile())
+                texts.append(compiled[0].as_text())
+            return compiled[0](*args)
+
+        return run
+
+    monkeypatch.setattr(parallel.jax, "jit", recording)
+    return texts
+
+
+@pytest.mark.parametrize("rows", [16, 14])
+def test_eight_devices_keep_the_kernel_and_the_result(rows, programs):
+    got = train(lambda epoch: batches(epoch, slice(rows)), mesh=mesh_of(8))
+    assert_same_run(got, on_one_device(rows))
+    (text,) = programs
+    assert text.count('custom_call_target="seqjax_') == 2 and "all-reduce" in text
+    assert "f32[2,5,1,4]" in text  # a device's two rows of outputs
+    assert rows == 14 or ("all-gather" not in text and "[16," not in text)
+
+
+def test_a_carry_and_leaves_that_are_not_rows():
+    def loss(model, batch, carry):
+        value, carry = loss_fn(model, batch | {"xs": batch["xs"][batch["order"]] + batch["table"][-1]}, carry)
+        return value + jax.random.uniform(batch["key"]), carry
+
+    extras = {"order": np.arange(16)[::-1], "table": np.linspace(0, 1, 24).reshape(8, 3), "key": jax.random.key(1)}
+    options = {"loss": loss, "carry": True, "weight_noise": 0.1, "average": 0.9, "epochs": 1}
+    data = [batch | extras for batch in batches(0)]
+    mesh = jax.make_mesh((2, 4), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        got = train(data, mesh=mesh, **options)
+    assert_same_run(got, train(data, **options))
+
+
+@contextlib.contextmanager
+def two_processes(folder, command):
+    """Starts `command(coordinator, process)` twice, and leaves neither running."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(pathlib.Path(seqjax.__file__).parents[1])}
+    options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, *map(str, command(coordinator, i))], **options) for i in (0, 1)]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait(10)
+
+
+def test_two_processes_agree_or_fail_together_and_a_killed_run_resumes(tmp_path):
+    with two_processes(tmp_path, lambda *args: [TESTS / "mesh_runs.py", *args]) as (first, second):
+        outputs = [second.communicate(timeout=300), first.communicate(timeout=30)][::-1]
+    assert second.returncode == -signal.SIGKILL, outputs[1][1][-3000:]
+    assert first.returncode != 0
+    lines = [[json.loads(line) for line in out.splitlines() if line.startswith("{")] for out, _ in outputs]
+    results, others = ({name: result for line in part for name, result in line.items()} for part in lines)
+
+    assert results["shares"] == others["shares"]
+    assert results["shares"]["validation"] == [2, 1, 5]
+    assert_same_run(results["shares"], train(validate=lambda _, scores=iter([2, 1, 5]): next(scores)))
+    assert_same_run(results["odd shares"], on_one_device(14))
+    assert (results["best"], others["best"]) == (2, 0)
+    assert ["epoch 3/4" in errors for _, errors in outputs] == [True, False]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["killed", "shares-0"]
+    for name, message in {
+        "fewer batches": "at batch 3 process 0 has {'lengths'",
+        "other shapes": "float32[6,5,3]",
+        "no common rows": "whole_batches=True",
+        "other batches": "must have the same batches",
+        "unreadable": "No such file",
+        "occupied": "already holds a checkpoint",
+    }.items():
+        assert message in results[name] and message in others[name]
+    assert results["unreadable"].startswith("HostError: Process 1")
+
+    later_epochs = lambda epoch: batches(epoch) if epoch else []  # noqa: E731
+    resumed = train(later_epochs, directory=tmp_path / "killed", resume=True, mesh=mesh_of(8))
+    assert_same_run(resumed, on_one_device())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--mesh", "99"], "--mesh must be from 1 to the"),
+        (["--processes", "2"], "Give all of --processes N"),
+        (["--processes", "2", "--process", "2", "--coordinator", "127.0.0.1:1"], "got 127.0.0.1:1, 2 and 2"),
+    ],
+)
+def test_wrong_options_get_one_line_and_write_nothing(arguments, message, tmp_path, capsys):
+    assert main(["cloze", "--out", str(tmp_path / "run"), *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not (tmp_path / "run").exists()
