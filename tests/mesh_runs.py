@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pathlib
 import signal
 import sys
 
@@ -14,13 +15,16 @@ from support import make_cell, noise
 
 import seqjax
 from seqjax import heads
+from seqjax.__main__ import main
+from seqjax.tasks import cloze
+from seqjax.tasks.runs import Run
 
 LENGTHS = [  # some devices and, in the last batch, a whole process have no real step
     [5, 1, 0, 0, 2, 5, 3, 0, 1, 1, 0, 0, 5, 5, 4, 2],
     [0, 0, 0, 0, 0, 1, 5, 5, 5, 5, 5, 5, 0, 3, 2, 0],
     [2, 4, 5, 0, 1, 3, 3, 1, 0, 0, 0, 0, 0, 0, 0, 0],
 ]
-EPOCHS = 3
+RECIPE = {"optimizer": optax.sgd(0.5, momentum=0.5), "epochs": 3}
 
 
 class Model(nnx.Module):
@@ -33,6 +37,10 @@ def loss_fn(model, batch, carry=None):
     xs = model.dropout(batch["xs"]) * batch["scale"]
     carry, ys = model.gru(xs, lengths=batch["lengths"], initial_carry=carry, return_carry=True)
     return heads.squared_error(ys[..., :3], batch["xs"], lengths=batch["lengths"]), carry
+
+
+def loss(model, batch):
+    return loss_fn(model, batch)[0]
 
 
 def batches(epoch, rows=slice(None)):
@@ -50,26 +58,29 @@ def mesh_of(count):
     return jax.make_mesh((count,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
 
 
-def train(data=batches, loss=lambda *args: loss_fn(*args)[0], seed=0, **options):
+def task(options, data):
+    model, recipe = Model(), RECIPE | {"validate": lambda model: float(np.abs(weights(model) - weights(Model())).sum())}
+    result = Run("tiny", options, data=None).fit("model", model, {}, loss, data, **recipe)
+    return result["history"] | {"weights": weights(model)}
+
+
+def train(data=batches, loss=loss, seed=0, **options):
     """The history and the final weights, as JSON values."""
     model = Model(seed)
-    defaults = {"optimizer": optax.sgd(0.5, momentum=0.5), "epochs": EPOCHS, "progress": False}
-    history = seqjax.fit(model, loss, data, **defaults | options)
+    history = seqjax.fit(model, loss, data, **RECIPE | {"progress": False} | options)
     return dataclasses.asdict(history) | {"weights": weights(model).tolist()}
 
 
-def as_one_of_two(coordinator, process):
-    """Prints a line of JSON for each run. In the last, process 1 is killed."""
-    jax.config.update("jax_num_cpu_devices", 2)
-    seqjax.train.join_hosts(coordinator, 2, process, timeout=5)
+def as_one_of_two(options):
+    """Stands in for a task. Leaves the outcomes of its runs in a file, and in the last, process 1 is killed."""
+    process, results = options.process, {}
     own, mesh, best = slice(8 * process, 8 * process + 8), mesh_of(4), []
 
     def run(name, data=lambda epoch: batches(epoch, own), **options):
         try:
-            result = train(data, mesh=mesh, **options)
+            results[name] = train(data, mesh=mesh, **options)
         except (ValueError, OSError) as error:
-            result = f"{type(error).__name__}: {error}"
-        print(json.dumps({name: result}), flush=True)
+            results[name] = f"{type(error).__name__}: {error}"
 
     def unreadable(epoch):
         return open("missing") if process else batches(epoch, own)  # noqa: SIM115
@@ -77,12 +88,11 @@ def as_one_of_two(coordinator, process):
     def fatal(epoch):
         if epoch == 1 and process == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        return batches(epoch, own)
+        return batches(epoch)
 
     scores = iter([[3, 0, 9, 9], [1, 2, 1, 0]][process])  # alone, they would stop at different epochs
     early = {"validate": lambda _: next(scores), "patience": 1, "epochs": 4, "on_best": best.append}
     run("shares", seed=process, directory=f"shares-{process}", progress=True, **early)
-    print(json.dumps({"best": len(best)}))
     run("odd shares", lambda epoch: batches(epoch, slice(7 * process, 7 * process + 7)))
     run("fewer batches", batches(0, own)[process:])
     run("other shapes", batches(0, slice(8 - 2 * process)))
@@ -90,8 +100,11 @@ def as_one_of_two(coordinator, process):
     run("other batches", batches(process), whole_batches=True)
     run("unreadable", unreadable)
     run("occupied", directory="shares-0")
-    train(fatal, mesh=mesh, directory="killed")
+    pathlib.Path(f"{process}.json").write_text(json.dumps(results | {"best": len(best)}))
+    task(options, fatal)
 
 
 if __name__ == "__main__":
-    as_one_of_two(sys.argv[1], int(sys.argv[2]))
+    jax.config.update("jax_num_cpu_devices", 2)
+    cloze.run = as_one_of_two
+    sys.exit(main(["cloze", *sys.argv[1:]]))

@@ -79,6 +79,42 @@ def test_the_portable_loops_hold_only_the_recurrent_products(name, platform):
     assert a_step == [1 + (name == "reset-before-gru")] * 2
 
 
+def every_cell():
+    """Each public cell with every option on, and each wrapper, by the name of its class."""
+    key, lstm = jax.random.key(0), make_cell("lstm", 3, 4)
+    plain = (seqjax.RNNCell, seqjax.MGUCell, seqjax.MinGRUCell, seqjax.MinLSTMCell, seqjax.LRUCell)
+    cells = [
+        *(kind.init(key, 3, 4) for kind in plain),
+        seqjax.GRUCell.init(key, 3, 4, layer_norm=True),
+        seqjax.LSTMCell.init(key, 3, 5, projection_size=4, layer_norm=True, peepholes=True),
+        seqjax.ConvLSTMCell.init(key, 3, 4, kernel_size=(3,)),
+        seqjax.Checkpointed(lstm),
+    ]
+    return {type(cell).__name__: cell for cell in cells}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_every_cell_lowers_forward_and_backward(platform, pretend):
+    pretend(platform)
+    cells = jax.eval_shape(every_cell)
+    assert cells.keys() >= {name for name in seqjax.cells.__all__ if name.endswith("Cell")} - {"LinearCell"}
+    for name, cell in cells.items():
+        xs = noise(2, 5, 6, 3) if name == "ConvLSTMCell" else noise(2, 5, 3)
+        text = lowered(platform, functools.partial(training, None), cell, xs)
+        assert "custom_call @seqjax" not in text and re.search("dot_general|convolution", text)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_noisy_wrappers_and_a_learned_carry_lower(platform, pretend):
+    def loss(cell, key):
+        rates = seqjax.Noise(key, input_dropout=0.1, recurrent_dropout=0.1, zoneout=0.1, drop_connect=0.1)
+        return seqjax.stack([cell], None, noise(2, 5, 3), lengths=[5, 2], noise=rates)[1].sum()
+
+    pretend(platform)
+    cell = seqjax.LearnedCarry(make_cell("gru", 3, 4), noise(4))
+    assert kernels_and_loops(platform, jax.grad(loss), cell, jax.random.key(0)) == (0, 2)
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("name", [*CELLS, "nnx.LSTMCell", "nnx.GRUCell"])
 def test_a_gradient_lowers_to_two_kernels_and_no_loop(name, platform, pretend):

@@ -13,11 +13,12 @@ import sys
 import jax
 import numpy as np
 import pytest
-from mesh_runs import batches, loss_fn, mesh_of, train
+from mesh_runs import batches, loss_fn, mesh_of, task, train
 from support import assert_close
 
 import seqjax
 from seqjax.__main__ import main
+from seqjax.tasks.runs import RunOptions
 from seqjax.train import parallel
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -80,15 +81,16 @@ def test_a_carry_and_leaves_that_are_not_rows():
 
 
 @contextlib.contextmanager
-def two_processes(folder, command):
-    """Starts `command(coordinator, process)` twice, and leaves neither running."""
+def two_processes(folder):
+    """Starts `mesh_runs.py` twice, and leaves neither running."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(pathlib.Path(seqjax.__file__).parents[1])}
     options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, *map(str, command(coordinator, i))], **options) for i in (0, 1)]
+    command = [sys.executable, TESTS / "mesh_runs.py", "--processes", "2", "--coordinator", coordinator]
+    processes = [subprocess.Popen([*command, "--process", number], **options) for number in "01"]
     try:
         yield processes
     finally:
@@ -98,20 +100,20 @@ def two_processes(folder, command):
 
 
 def test_two_processes_agree_or_fail_together_and_a_killed_run_resumes(tmp_path):
-    with two_processes(tmp_path, lambda *args: [TESTS / "mesh_runs.py", *args]) as (first, second):
-        outputs = [second.communicate(timeout=300), first.communicate(timeout=30)][::-1]
-    assert second.returncode == -signal.SIGKILL, outputs[1][1][-3000:]
-    assert first.returncode != 0
-    lines = [[json.loads(line) for line in out.splitlines() if line.startswith("{")] for out, _ in outputs]
-    results, others = ({name: result for line in part for name, result in line.items()} for part in lines)
+    with two_processes(tmp_path) as (first, second):
+        unseen = second.communicate(timeout=300)[1]
+        seen = first.communicate(timeout=60)[1]
+    assert (first.returncode, second.returncode) == (1, -signal.SIGKILL), seen[-2000:] + unseen[-2000:]
+    assert "epoch 3/4" in seen and "epoch" not in unseen and "Traceback" not in seen
+    assert "Another process has ended" in seen.splitlines()[-1]
+    results, others = (json.loads((tmp_path / f"{number}.json").read_text()) for number in "01")
 
     assert results["shares"] == others["shares"]
     assert results["shares"]["validation"] == [2, 1, 5]
     assert_same_run(results["shares"], train(validate=lambda _, scores=iter([2, 1, 5]): next(scores)))
     assert_same_run(results["odd shares"], on_one_device(14))
     assert (results["best"], others["best"]) == (2, 0)
-    assert ["epoch 3/4" in errors for _, errors in outputs] == [True, False]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["killed", "shares-0"]
+    assert sorted(path.name for path in tmp_path.glob("*/")) == ["runs", "shares-0"]
     for name, message in {
         "fewer batches": "at batch 3 process 0 has {'lengths'",
         "other shapes": "float32[6,5,3]",
@@ -124,7 +126,8 @@ def test_two_processes_agree_or_fail_together_and_a_killed_run_resumes(tmp_path)
     assert results["unreadable"].startswith("HostError: Process 1")
 
     later_epochs = lambda epoch: batches(epoch) if epoch else []  # noqa: E731
-    resumed = train(later_epochs, directory=tmp_path / "killed", resume=True, mesh=mesh_of(8))
+    (killed,) = tmp_path.glob("runs/*")
+    resumed = task(RunOptions(out=killed, resume=True, mesh=8), later_epochs)
     assert_same_run(resumed, on_one_device())
 
 

@@ -2,17 +2,19 @@
 
 import functools
 import math
-import re
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from seqjax.train.arrays import from_arrays, to_arrays
 
-SECONDS_BETWEEN_WRITES = 5.0  # a write takes a tenth of a second or more, however small the model
+SECONDS_BETWEEN_WRITES = 5.0  # orbax takes over 20 ms, however small the model
+METADATA_BYTES = 4096  # ample for what orbax notes about one array
 
 
 class Checkpoints:
@@ -23,7 +25,7 @@ class Checkpoints:
 
     def __init__(self, directory: str | Path) -> None:
         self.directory = Path(directory).absolute()
-        self._unwritten: tuple[int, Any] | None = None
+        self._unwritten: tuple[int, dict[str, np.ndarray], dict[str, Any]] | None = None
         self._written_at = -math.inf
 
     @functools.cached_property
@@ -41,16 +43,17 @@ class Checkpoints:
 
     def save(self, number: int, tree: Any, record: dict[str, Any]) -> None:
         """Writes at once, unless the last write was moments ago. Then it waits for `flush`."""
-        arrays = ocp.args.StandardSave(to_arrays(tree))
-        self._unwritten = number, ocp.args.Composite(arrays=arrays, record=ocp.args.JsonSave(record))
+        self._unwritten = number, to_arrays(tree), record
         if time.monotonic() - self._written_at >= SECONDS_BETWEEN_WRITES:
             self.flush()
 
     def flush(self) -> None:
         if self._unwritten is None:
             return
-        (number, items), self._unwritten = self._unwritten, None
+        (number, arrays, record), self._unwritten = self._unwritten, None
+        items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(record))
         try:
+            self._try_for_room(arrays)
             self._manager.save(number, args=items)
         except Exception as error:  # orbax and its storage layer raise many kinds, bare Exception among them
             raise OSError(
@@ -58,6 +61,12 @@ class Checkpoints:
                 "Any earlier one is intact: make room, and resume."
             ) from error
         self._written_at = time.monotonic()
+
+    def _try_for_room(self, arrays: dict[str, np.ndarray]) -> None:
+        """A full disk fails here with one error. Inside orbax, it prints a traceback for each array."""
+        with tempfile.TemporaryFile(dir=self.directory) as file:
+            file.writelines(array.tobytes() for array in arrays.values())
+            file.write(bytes(METADATA_BYTES * (4 + len(arrays))))
 
     def restore(self, like: Any, *, resume: bool) -> tuple[Any, dict[str, Any]]:
         """The latest tree and record; if there are none, `like` and an empty one."""
@@ -82,6 +91,4 @@ class Checkpoints:
 
 
 def _cause(error: Exception) -> str:
-    """The system's own words if the storage layer has buried them, or else the start of the message."""
-    buried = re.search(r"OS error \d+: ([^\]\n]+)", str(error))
-    return buried[1] if buried else str(error).strip().partition("\n")[0][:200]
+    return str(error).strip().partition("\n")[0][:200]

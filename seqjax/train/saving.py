@@ -49,8 +49,11 @@ def save_model(path: str | Path, model: nnx.Module, settings: Mapping[str, Any])
         ) from error
     arrays: dict[str, Any] = to_arrays(nnx.state(model, LEARNED))
     arrays[HEADER] = np.frombuffer(text.encode(), np.uint8)
-    with replacing(path) as file:
-        np.savez(file, **arrays)
+    try:
+        with replacing(path) as file:
+            np.savez(file, **arrays)
+    except OSError as error:  # a failed write does not say to which file
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def load_model(path: str | Path, model_class: type[Model]) -> Model:
