@@ -59,7 +59,10 @@ def mesh_of(count):
 
 
 def task(options, data):
-    model, recipe = Model(), RECIPE | {"validate": lambda model: float(np.abs(weights(model) - weights(Model())).sum())}
+    model, recipe = (
+        Model(),
+        RECIPE | {"validate": lambda model: float(np.abs(weights(model) - weights(Model())).sum())},
+    )
     result = Run("tiny", options, data=None).fit("model", model, {}, loss, data, **recipe)
     return result["history"] | {"weights": weights(model)}
 
@@ -72,7 +75,7 @@ def train(data=batches, loss=loss, seed=0, **options):
 
 
 def as_one_of_two(options):
-    """Stands in for a task. Leaves the outcomes of its runs in a file, and in the last, process 1 is killed."""
+    """Stands in for a task. Leaves its runs' outcomes in a file. In the last run, process 1 is killed."""
     process, results = options.process, {}
     own, mesh, best = slice(8 * process, 8 * process + 8), mesh_of(4), []
 
@@ -83,7 +86,7 @@ def as_one_of_two(options):
             results[name] = f"{type(error).__name__}: {error}"
 
     def unreadable(epoch):
-        return open("missing") if process else batches(epoch, own)  # noqa: SIM115
+        return open("missing") if process else batches(epoch, own)
 
     def fatal(epoch):
         if epoch == 1 and process == 1:

@@ -44,7 +44,7 @@ def pretend(monkeypatch):
 
 
 def training(implementation, cell, xs, ragged=True):
-    rows, steps, _ = xs.shape
+    rows, steps = xs.shape[:2]
     options = {"lengths": np.arange(rows), "segment_ids": noise(rows, steps) > 0} if ragged else {}
 
     def loss(cell, xs):

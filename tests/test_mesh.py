@@ -71,10 +71,16 @@ def test_a_carry_and_leaves_that_are_not_rows():
         value, carry = loss_fn(model, batch | {"xs": batch["xs"][batch["order"]] + batch["table"][-1]}, carry)
         return value + jax.random.uniform(batch["key"]), carry
 
-    extras = {"order": np.arange(16)[::-1], "table": np.linspace(0, 1, 24).reshape(8, 3), "key": jax.random.key(1)}
+    extras = {
+        "order": np.arange(16)[::-1],
+        "table": np.linspace(0, 1, 24).reshape(8, 3),
+        "key": jax.random.key(1),
+    }
     options = {"loss": loss, "carry": True, "weight_noise": 0.1, "average": 0.9, "epochs": 1}
     data = [batch | extras for batch in batches(0)]
-    mesh = jax.make_mesh((2, 4), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    mesh = jax.make_mesh(
+        (2, 4), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+    )
     with jax.set_mesh(mesh):
         got = train(data, mesh=mesh, **options)
     assert_same_run(got, train(data, **options))
@@ -88,7 +94,13 @@ def two_processes(folder):
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(pathlib.Path(seqjax.__file__).parents[1])}
-    options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    options = {
+        "cwd": folder,
+        "env": environment,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
     command = [sys.executable, TESTS / "mesh_runs.py", "--processes", "2", "--coordinator", coordinator]
     processes = [subprocess.Popen([*command, "--process", number], **options) for number in "01"]
     try:
@@ -109,8 +121,9 @@ def test_two_processes_agree_or_fail_together_and_a_killed_run_resumes(tmp_path)
     results, others = (json.loads((tmp_path / f"{number}.json").read_text()) for number in "01")
 
     assert results["shares"] == others["shares"]
-    assert results["shares"]["validation"] == [2, 1, 5]
-    assert_same_run(results["shares"], train(validate=lambda _, scores=iter([2, 1, 5]): next(scores)))
+    scores = [2, 1, 5]
+    assert results["shares"]["validation"] == scores
+    assert_same_run(results["shares"], train(validate=lambda _: scores.pop(0)))
     assert_same_run(results["odd shares"], on_one_device(14))
     assert (results["best"], others["best"]) == (2, 0)
     assert sorted(path.name for path in tmp_path.glob("*/")) == ["runs", "shares-0"]

@@ -14,7 +14,9 @@ from seqjax.train.hosts import HostError, Hosts, join_hosts
 
 def run_on_hosts(run: Callable[[RunOptions], None], options: RunOptions) -> None:
     """Only process 0 prints. A failure ends this process without waiting for the others, and so ends them."""
-    join_hosts(options.coordinator, None if options.processes == "auto" else options.processes, options.process)
+    join_hosts(
+        options.coordinator, None if options.processes == "auto" else options.processes, options.process
+    )
     hosts = Hosts.all()
     try:
         with contextlib.ExitStack() as stack:

@@ -92,7 +92,9 @@ class Hosts:
             return tree
         arrays = to_arrays(tree)
         if len(set(self.each(lambda: str([(a.dtype, a.shape) for a in arrays.values()])))) > 1:
-            raise ValueError("Every process must train the same model with the same optimiser, but they differ.")
+            raise ValueError(
+                "Every process must train the same model with the same optimiser, but they differ."
+            )
         return from_arrays(multihost_utils.broadcast_one_to_all(arrays), like=tree)
 
 

@@ -72,7 +72,7 @@ class DataParallel(OneDevice):
         def on_mesh(*args: Any) -> Any:
             with jax.set_mesh(self.mesh):
                 results = compiled(*args)
-            # CPU devices share few threads. Queued steps could hold them all while a collective waits for one.
+            # CPU devices share few threads, and queued steps could take those that a collective waits for.
             return jax.block_until_ready(results) if on_cpu else results
 
         return on_mesh
@@ -94,7 +94,9 @@ class DataParallel(OneDevice):
         if self._has_shares:
             batch = _map_arrays(lambda a: multihost_utils.process_allgather(a, tiled=True), batch)
         is_even = rows % self.mesh.size == 0  # if not, `scan` still shares the rows, with empty ones added
-        return _map_arrays(lambda a: _placed(a, self._by_row if is_even and len(a) == rows else self._whole), batch)
+        return _map_arrays(
+            lambda a: _placed(a, self._by_row if is_even and len(a) == rows else self._whole), batch
+        )
 
     def _agreed(self, read: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         """Only batches that every process has in one shape, since any other step would wait for ever."""
@@ -117,7 +119,7 @@ class DataParallel(OneDevice):
         """A batch's shapes, and a checksum of the values that must be the same in every process."""
         if self._has_shares and len(sizes := set(_first_axes(batch))) > 1:
             raise ValueError(
-                f"The processes' batches are joined along the first axis, but its sizes differ: {sorted(sizes)}. "
+                f"Processes' batches are joined along the first axis, but it has sizes {sorted(sizes)}. "
                 "Give every process the same batches, and pass whole_batches=True."
             )
         shared = [a for a in jax.tree.leaves(batch) if not (self._has_shares and np.ndim(a))]
@@ -140,12 +142,16 @@ def _copy(tree: Any) -> Any:
     return jax.tree.map(jnp.copy, tree)
 
 
-def _placed(array: Any, sharding: jax.NamedSharding, owners: Hosts = Hosts()) -> jax.Array:  # noqa: B008
-    """Moves to each local device its part. With several `owners`, `array` is this one's run of the rows."""
-    if owners.count == 1:
+def _placed(array: Any, sharding: jax.NamedSharding, owners: Hosts | None = None) -> jax.Array:
+    """Moves to each local device its part. With `owners`, `array` is this one's run of the rows."""
+    if owners is None:
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    def own_rows(index: Any) -> Any:
+        return array[index[0].start - start : index[0].stop - start]
+
     start, shape = owners.index * len(array), (owners.count * len(array), *array.shape[1:])
-    return jax.make_array_from_callback(shape, sharding, lambda at: array[at[0].start - start : at[0].stop - start])
+    return jax.make_array_from_callback(shape, sharding, own_rows)
 
 
 def _first_axes(batch: Any) -> list[int]:
