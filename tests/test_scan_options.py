@@ -153,6 +153,12 @@ def test_remat_needs_memory_near_the_square_root_of_the_length():
     assert temporary_bytes(100_000) < 12 * temporary_bytes(1_000)
 
 
+def test_remat_refuses_a_symbolic_length():
+    xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("time"), jnp.float32)
+    with pytest.raises(ValueError, match="remat needs a fixed number of steps"):
+        jax.eval_shape(lambda xs: seqjax.scan(add, 0.0, xs, remat=True), xs)
+
+
 @pytest.mark.parametrize("option", [{"truncate": 0}, {"truncate": True}, {"truncate": 2.5}, {"remat": -1}])
 def test_bad_options(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be .* positive number of steps"):

@@ -76,7 +76,8 @@ class Parallel:
             x, restart = now
             a, b = cell.coefficients(x, *_optional(context))
             if restart is not None:
-                b = where(restart, jax.tree.map(jnp.add, cell.multiply(a, _fresh(cell, x, b)), b), b)
+                fresh = _restructured(cell.initial_carry(x), b)
+                b = where(restart, jax.tree.map(jnp.add, cell.multiply(a, fresh), b), b)
             dtypes = _restructured([aval.dtype for aval in leaf_types], b)
             return jax.tree.map(_at_least_float32, a), jax.tree.map(jnp.asarray, b, dtypes)
 
@@ -106,7 +107,8 @@ class Parallel:
 
     def _states(self, start: Any, a: Any, b: Any, marks: Marks) -> Any:
         """`[rows, 1 + time, ...]`: `start`, and then the state after each step. Padding holds the state."""
-        never = reference.no_flags(b)
+        leaf = jax.tree.leaves(b)[0]
+        never = jnp.zeros_like(leaf, bool).any(range(2, leaf.ndim))  # sharded as the rows are
         real = ~never if marks.real is None else marks.real
         steps = Span(a, b, real, never if marks.restarts is None else marks.restarts)
         if marks.cuts is not None:  # a window starts afresh from a constant, which a first pass finds
@@ -126,10 +128,6 @@ class Parallel:
 
 def _optional(context: Any) -> tuple[Any, ...]:
     return () if context is None else (context,)
-
-
-def _fresh(cell: LinearCell, x: Any, b: Any) -> Any:
-    return _restructured(cell.initial_carry(x), b)
 
 
 def _restructured(tree: Any, like: Any) -> Any:

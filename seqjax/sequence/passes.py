@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.engine import Choice, Closure
-from seqjax.sequence import dispatch, parallel
+from seqjax.sequence import dispatch, parallel, sharding
 from seqjax.sequence.layout import Layout, Marks
-from seqjax.sequence.reference import no_flags, where
+from seqjax.sequence.reference import where
 from seqjax.sequence.tracing import Direction, trace_direction
 
 
@@ -33,8 +33,12 @@ class Extras(NamedTuple):
 
     def chunk(self, steps: int) -> int | None:
         """The number of steps in a chunk, or None without `remat`."""
-        if not self.remat or not steps:
+        if not self.remat or steps == 0:
             return None
+        if jax.export.is_symbolic_dim(steps):
+            raise ValueError(
+                f"remat needs a fixed number of steps, got the symbolic {steps}. Leave it unset."
+            )
         return math.isqrt(steps - 1) + 1 if self.remat is True else min(int(self.remat), steps)
 
 
@@ -123,7 +127,7 @@ def _run(
 def _start(direction: Direction, xs: Any, layout: Layout, plan: _Plan) -> tuple[Any, Marks]:
     """The first carry and the marks, in the user's layout. Both come from whole rows, never from a chunk."""
     xs = layout.to_steps(xs)
-    marks = jax.tree.map(lambda flags: flags | no_flags(xs), layout.marks(plan.reverse, plan.truncate))
+    marks = sharding.sharded_like(xs, layout.marks(plan.reverse, plan.truncate))
     carry = dispatch._first_carry(direction, xs, marks.real, layout, plan.reverse)
     return layout.from_rows(carry), layout.from_steps(marks)
 

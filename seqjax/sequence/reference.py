@@ -22,12 +22,6 @@ def zeros_like(tree: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def no_flags(tree: Any) -> Array:
-    """False for each row and step of `[rows, time, ...]`, and sharded as they are."""
-    leaf = jax.tree.leaves(tree)[0]
-    return jnp.zeros_like(leaf, bool).any(range(2, leaf.ndim))
-
-
 def first_flagged(flags: Array, tree: Any, reverse: bool = False) -> Any:
     """Picks the first flagged item along the last axis of `flags`, or zeros if there is none.
 
