@@ -42,7 +42,8 @@ def test_a_function_with_tokens_a_counter_and_a_context():
         h = jnp.tanh(carry["h"] + gain * jnp.sin(token))
         return {"h": h, "count": carry["count"] + 1}, h
 
-    assert check_cell(step, 9, carry={"h": 0.5, "count": 0}, context=0.3) == ["xla", "scan"]
+    options = {"carry": {"h": 0.5, "count": 0}, "context": 0.3}
+    assert check_cell(step, 9, implementations=["fused", "parallel", "xla"], **options) == ["xla"]
 
 
 @jax.custom_jvp

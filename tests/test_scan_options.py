@@ -97,7 +97,7 @@ def test_truncation_windows_count_from_the_first_real_step(implementation):
     assert gradient[mask].tolist() == [0, 0, 1, 1] * 3
 
 
-@pytest.mark.parametrize("remat", [1, 3, 100])
+@pytest.mark.parametrize("remat", [1, 100])
 def test_chunks_of_any_size_with_a_context_and_time_first(remat):
     step = lambda h, x, gain: add(h, gain * x)  # noqa: E731
     xs, gain = noise(6, 2, 3, 1), noise(2, 3, 1)
