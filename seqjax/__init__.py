@@ -4,42 +4,83 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from seqjax import data, heads, nn, train
-    from seqjax.cells import Checkpointed, GRUCell, LSTMCell, LSTMState, RNNCell
+    from seqjax import baselines, data, decode, heads, interop, nn, testing, train
+    from seqjax.cells import (
+        Checkpointed,
+        ConvLSTMCell,
+        GRUCell,
+        LayerNorm,
+        LearnedCarry,
+        LinearCell,
+        LRUCell,
+        LRUState,
+        LSTMCell,
+        LSTMState,
+        MGUCell,
+        MinGRUCell,
+        MinLSTMCell,
+        Noise,
+        RecurrentDropout,
+        RNNCell,
+        Zoneout,
+        coin_flips,
+        drop_connect,
+        dropout_mask,
+    )
+    from seqjax.flow import gradient_flow, plot_gradient_flow
     from seqjax.sequence import bidirectional, explain, pool, scan, stack, stack_step
     from seqjax.train import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "Checkpointed",
+    "ConvLSTMCell",
     "GRUCell",
+    "LRUCell",
+    "LRUState",
     "LSTMCell",
     "LSTMState",
+    "LayerNorm",
+    "LearnedCarry",
+    "LinearCell",
+    "MGUCell",
+    "MinGRUCell",
+    "MinLSTMCell",
+    "Noise",
     "RNNCell",
+    "RecurrentDropout",
+    "Zoneout",
+    "baselines",
     "bidirectional",
+    "coin_flips",
     "data",
+    "decode",
+    "drop_connect",
+    "dropout_mask",
     "explain",
     "fit",
+    "gradient_flow",
     "heads",
+    "interop",
     "nn",
+    "plot_gradient_flow",
     "pool",
     "scan",
     "stack",
     "stack_step",
+    "testing",
     "train",
 ]
-_SUBMODULES = "baselines", "data", "decode", "extras", "heads", "interop", "nn", "testing", "train"
-_HOMES = {"fit": "train", "gradient_flow": "flow", "plot_gradient_flow": "flow"}
+_SUBMODULES = "baselines", "data", "decode", "heads", "interop", "nn", "testing", "train"
 
 
 def __getattr__(name: str) -> Any:
     """Loads a name on first use, so that `seqjax --help` does not wait for JAX, nor `scan` for Flax."""
     if name in _SUBMODULES:
         return importlib.import_module(f"seqjax.{name}")
-    if not name.startswith("_"):
-        for home in [_HOMES[name]] if name in _HOMES else ["cells", "sequence"]:
-            module = importlib.import_module(f"seqjax.{home}")
-            if name in _HOMES or name in module.__all__:
+    if name in __all__:
+        for home in ("cells", "sequence", "flow", "train"):
+            if hasattr(module := importlib.import_module(f"seqjax.{home}"), name):
                 return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'seqjax' has no attribute {name!r}")
 

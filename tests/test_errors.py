@@ -102,3 +102,10 @@ def test_environment_variables(monkeypatch):
     monkeypatch.setenv("SEQJAX_IMPLEMENTATION", "quick")
     with pytest.raises(ValueError, match="SEQJAX_IMPLEMENTATION must be one of"):
         seqjax.scan(add, ZEROS, XS)
+
+
+def test_a_linen_cell_must_be_bound():
+    from flax import linen
+
+    with pytest.raises(TypeError, match=r"bare GRUCell\. Pass `cell\.bind"):
+        seqjax.scan(linen.GRUCell(3), None, jnp.ones((2, 4, 3)))

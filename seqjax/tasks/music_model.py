@@ -45,9 +45,7 @@ class Composer(NextStep):
 
         @nnx.jit
         def continued(model: Composer, prompts: jax.Array, key: jax.Array) -> jax.Array:
-            return decode.unroll(
-                model.step, heads.bernoulli_sample, None, prompts, steps=steps, key=key
-            )
+            return decode.unroll(model.step, heads.bernoulli_sample, None, prompts, steps=steps, key=key)
 
         return np.concatenate([opening, continued(self, opening[None] > 0, jax.random.key(seed))[0]])
 

@@ -61,9 +61,7 @@ class Writer(NextStep):
                 carry, logits = model.step(carry, ids)
                 return carry, logits.at[:, 0].set(-np.inf)  # the unknown character has no spelling
 
-            return decode.generate(
-                step, None, prompts, steps=length, key=key, **sampling
-            ).tokens
+            return decode.generate(step, None, prompts, steps=length, key=key, **sampling).tokens
 
         ids = self.characters.encode(unicodedata.normalize("NFC", prompt) or "\n")
         return prompt + "".join(
