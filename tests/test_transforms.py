@@ -218,6 +218,15 @@ def test_a_sharded_batch_with_closed_over_weights_keeps_the_kernel(kind, rows):
 
 
 @pytest.mark.usefixtures("on_cpu")
+def test_a_vmap_that_takes_the_axis_of_an_auto_mesh():
+    mesh, (cell, xs, lengths) = sharded(AxisType.Auto, (2,))[0], arguments()
+    each = jax.vmap(functools.partial(scanned, None, cell), spmd_axis_name="data")
+    with jax.set_mesh(mesh):
+        got = jax.jit(each)(np.reshape(xs, (2, 2, STEPS, 2)), np.reshape(lengths, (2, 2)))
+    assert_close(np.sum(np.asarray(got)), expected("grad")[0])
+
+
+@pytest.mark.usefixtures("on_cpu")
 def test_sharded_weights_on_an_explicit_mesh_are_left_in_place():
     mesh, _, (_, xs, _) = sharded(AxisType.Explicit)
     w = jax.device_put(noise(2, 2), NamedSharding(mesh, jax.P(None, "model")))

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, core
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params, mapped_aval
 from jax.extend.core import JaxprEqn as Equation
 from jax.interpreters import ad, batching, mlir
@@ -74,6 +74,12 @@ def vary(x: Any, axes: frozenset[Any]) -> Any:
     """Marks `x` as varying over these `shard_map` axes."""
     missing = tuple(axes - varying_axes([jax.typeof(x)]))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def vmap_holds_mesh_axes() -> bool:
+    """Whether an enclosing `vmap` maps over a sharded axis, whose sharding no type then shows."""
+    axes = core.get_axis_env()
+    return bool(axes.explicit_mesh_axis_names or axes.spmd_axis_names)
 
 
 def without_varying_axes(fun: Callable[[Any], Any], arrays: Any) -> Any:

@@ -18,7 +18,7 @@ from seqjax.sequence.layout import Layout
 from seqjax.sequence.tracing import Direction, cast, trace_direction
 
 IMPLEMENTATIONS = ("scan", "xla", "fused")
-NO_SPLIT = engine.Choice("scan", "on an explicit mesh, nothing but the batch axes may be sharded")
+NO_SPLIT = engine.Choice("scan", "on an explicit mesh, nothing but the batch axes of xs may be sharded")
 
 
 class Options(NamedTuple):
@@ -106,10 +106,9 @@ def _run(
     directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, options: Options
 ) -> tuple[list[Any], Any]:
     split, _ = _plan(directions, xs, context, layout, options.implementation)
-    here = functools.partial(_run_here, options=options)
-    return (
-        split.run(here, directions, xs, context, layout) if split else here(directions, xs, context, layout)
-    )
+    if split is None:
+        return _run_here(directions, xs, context, layout, options)
+    return split.run(functools.partial(_run_here, options=options), directions, xs, context, layout)
 
 
 def _run_here(
@@ -135,9 +134,7 @@ _run_compiled = jax.jit(_run, static_argnames="options")
 def _implementations(
     directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, asked: str | None
 ) -> list[str]:
-    split, choices = _plan(directions, xs, context, layout, asked)
-    if split:  # `shard_map` has left the mesh as it was, since a `vmap` holds its axes
-        return ["scan"] * len(directions)
+    _, choices = _plan(directions, xs, context, layout, asked)
     for direction, choice in zip(directions, choices, strict=True):
         is_refused = asked == "fused" and choice.implementation != asked and choice != NO_SPLIT
         if is_refused and engine.has_ordinary_arrays((direction.step, xs, context, layout)):

@@ -72,7 +72,7 @@ def is_explicit(mesh: AbstractMesh | None) -> bool:
 
 def find_split(mesh: AbstractMesh, directions: Sequence[Direction], xs: Any, layout: Layout) -> Split | None:
     """The split of the rows, if it is known and nothing else is sharded."""
-    if not engine.has_ordinary_arrays(xs):
+    if internals.vmap_holds_mesh_axes() or not engine.has_ordinary_arrays(xs):
         return None
     if mesh.are_all_axes_auto:  # types say nothing, so only one axis, and a batch to share, leave no doubt
         axes = tuple(axis for axis, size in mesh.shape.items() if size > 1)
