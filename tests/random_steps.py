@@ -1,8 +1,9 @@
-"""Checks seeded random steps and shapes against `lax.scan`: `python random_steps.py FIRST_SEED STOP_SEED`."""
+"""Seeded random steps and shapes."""
 
 import functools
 import random
-import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,7 @@ from support import assert_close, noise
 
 import seqjax
 
-WIDTHS = [1, 2, 3, 7, 15, 16, 17, 33, 64, 70, 100]
-WIDEST = 2 * max(WIDTHS)
+WIDEST = 200
 UNARY = [
     jnp.tanh,
     jax.nn.sigmoid,
@@ -26,7 +26,16 @@ UNARY = [
 UNARY += [jnp.abs, jnp.negative, jnp.ones_like, jax.lax.stop_gradient, jax.nn.hard_tanh, jax.nn.log_softmax]
 
 
-def random_step(seed, weights, carry, x, context):
+class Choices(NamedTuple):
+    """What a case is drawn from."""
+
+    rows: Sequence[int] = (1, 2, 3, 8, 37, 131)
+    steps: Sequence[int] = (1, 2, 5, 11)
+    widths: Sequence[int] = (1, 2, 3, 7, 15, 16, 17, 33, 64, 70, 100)
+    unary: Sequence[Callable] = UNARY
+
+
+def random_step(seed, unary, weights, carry, x, context):
     (matrix, vector), rng, pool = weights, random.Random(seed), [*carry, context, x]
 
     def resized(v, width):
@@ -38,8 +47,8 @@ def random_step(seed, weights, carry, x, context):
         return v @ matrix[: len(v), :width] if rng.random() < 0.5 else matrix[:width, : len(v)] @ v
 
     operations = [
-        lambda a, b: rng.choice(UNARY)(a),
-        lambda a, b: rng.choice(UNARY)(a) * jnp.tanh(resized(b, len(a))),
+        lambda a, b: rng.choice(unary)(a),
+        lambda a, b: rng.choice(unary)(a) * jnp.tanh(resized(b, len(a))),
         lambda a, b: a + resized(b, len(a)) + vector[: len(a)],
         lambda a, b: a * vector[3] - b.mean(),
         lambda a, b: a * jax.lax.rsqrt(1 + b @ b),
@@ -59,12 +68,15 @@ def random_step(seed, weights, carry, x, context):
     )
 
 
-def check(seed, implementations=("xla", "fused")):
+def random_case(seed, choices):
+    """A function `(implementation, *args) -> (loss, outputs)`, and its four arguments."""
     rng = random.Random(-seed)
-    rows, steps = rng.choice([1, 2, 3, 8, 37, 131]), rng.choice([1, 2, 5, 11])
+    rows, steps = rng.choice(choices.rows), rng.choice(choices.steps)
     weights = noise(WIDEST, WIDEST, seed=seed) / 12, noise(WIDEST, seed=seed)
-    *carry, context = (noise(rows, rng.choice(WIDTHS), seed=seed + i) for i in range(rng.randint(2, 4)))
-    xs, draws = noise(rows, steps, rng.choice(WIDTHS), seed=seed), np.random.default_rng(seed)
+    *carry, context = (
+        noise(rows, rng.choice(choices.widths), seed=seed + i) for i in range(rng.randint(2, 4))
+    )
+    xs, draws = noise(rows, steps, rng.choice(choices.widths), seed=seed), np.random.default_rng(seed)
     ragged = {
         "lengths": draws.integers(0, steps + 1, rows),
         "mask": draws.random((rows, steps)) < 0.8,
@@ -74,27 +86,25 @@ def check(seed, implementations=("xla", "fused")):
     direction = rng.choice(["forward", "backward", "both"])
 
     def loss(implementation, weights, carry, xs, context):
-        step = functools.partial(random_step, seed, weights)
+        step = functools.partial(random_step, seed, choices.unary, weights)
         common = {"context": context, "implementation": implementation, **options}
         if direction == "both":
-            other = functools.partial(random_step, seed, [-w for w in weights])
+            other = functools.partial(random_step, seed, choices.unary, [-w for w in weights])
             outputs = seqjax.bidirectional(step, other, (carry, carry), xs, **common)
         else:
             outputs = seqjax.scan(step, carry, xs, reverse=direction == "backward", **common)
         return sum(jnp.sin(a).sum() for a in jax.tree.leaves(outputs)), outputs
 
+    return loss, (weights, carry, xs, context)
+
+
+def check(seed, implementations):
+    """Compares a case's outputs and gradients with those of `lax.scan`."""
+    loss, args = random_case(seed, Choices())
+
     def run(implementation):
-        fun = jax.grad(functools.partial(loss, implementation), (0, 1, 2, 3), has_aux=True)
-        compiled = jax.jit(fun).lower(weights, carry, xs, context).compile()
-        assert implementation != "fused" or " while(" not in compiled.as_text()
-        return compiled(weights, carry, xs, context)
+        return jax.jit(jax.grad(functools.partial(loss, implementation), (0, 1, 2, 3), has_aux=True))(*args)
 
     expected = run("scan")
     for implementation in implementations:
         assert_close(run(implementation), expected, 5e-4)
-
-
-if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-        print("seed", seed, flush=True)
-        check(seed)

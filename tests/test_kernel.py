@@ -3,11 +3,8 @@
 import concurrent.futures
 import dataclasses
 import functools
-import os
-import pathlib
 import shutil
 import subprocess
-import sys
 
 import jax
 import jax.extend
@@ -180,17 +177,6 @@ def test_bfloat16_arithmetic_rounds_at_each_operation():
     a, b = (jnp.asarray(noise(1, 500, seed=seed), jnp.bfloat16) for seed in (0, 1))
     _, got = seqjax.scan(lambda c, x: (c, x[0] * x[1] + x[0]), (), (a, b), implementation="fused")
     assert (np.asarray(got) == np.asarray(a) * np.asarray(b) + np.asarray(a)).all()
-
-
-@pytest.mark.parametrize(("first", "stop", "threads"), [(0, 14, "2"), (14, 24, "7")])
-def test_random_steps_in_another_process(first, stop, threads):
-    """A fault in generated code would end the interpreter. Seven threads are more than CI has cores."""
-    script = pathlib.Path(__file__).with_name("random_steps.py")
-    environment = os.environ | {"PJRT_NPROC": threads, "JAX_PLATFORMS": "cpu"}
-    result = subprocess.run(
-        [sys.executable, script, str(first), str(stop)], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout[-20:] + result.stderr[-3000:]
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

@@ -1,0 +1,165 @@
+"""Fuzzes the CPU kernel: `python tests/fuzz.py FIRST_SEED STOP_SEED [--workers N]`.
+
+Each seed is a random step, shape, instruction set and division among threads. Its outputs and gradients are
+computed twice, with guard pages before and then after every buffer, and compared with the `lax.scan`
+implementation run in NumPy's float64. Seeds run in subprocesses, and each prints one verdict:
+
+    ok          it ran wholly on kernels, and matched
+    declined    the kernel does not serve the step's derivative
+    unstable    it differed, but so does the oracle from itself when it rounds: a tie, a kink or chaos
+    FAILED      a mismatch, an exception, a crash or a hang
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import functools
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import traceback
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy_jaxpr
+import random_steps
+from guard_pages import Guards
+from support import assert_close
+
+from seqjax.engine.cpu import division, host
+
+CHOICES = random_steps.Choices(
+    rows=[*range(1, 14), *range(1, 14), 23, 37, 47, 48, 49, 64, 97, 131],
+    steps=[1, 1, 2, 2, 3, 3, 4, 5, 5, 6, 7, 9, 11, 23],
+    widths=[*range(1, 101), *[1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 32, 48, 64] * 8],
+    unary=[
+        *random_steps.UNARY,
+        lambda a: jnp.roll(a, 2),
+        lambda a: jnp.pad(a, (3, 1))[: len(a)],
+        lambda a: a - a.min(),
+        lambda a: jnp.sqrt(1 + jnp.square(a)),
+        lambda a: jnp.expm1(jnp.minimum(a, 1)),
+        lambda a: (1 + abs(a)) ** -1.5,
+        lambda a: jnp.where((a > 2).any(), -a, a),
+    ],
+)
+# Besides the measured constants, some that make even small cases split their rows, or else their columns.
+DIVISIONS = [
+    {
+        name: getattr(division, name)
+        for name in ("WORK_FOR_A_THREAD", "CACHED_WEIGHTS", "WEIGHTS_FOR_A_MEMBER")
+    },
+    {"WORK_FOR_A_THREAD": 1},
+    {"WORK_FOR_A_THREAD": 1, "CACHED_WEIGHTS": 1, "WEIGHTS_FOR_A_MEMBER": 1},
+]
+# For a precision of products: the tolerance, and the significant bits at which the oracle must be stable.
+PRECISIONS = {None: (2e-4, range(18, 25)), "BF16_BF16_F32": (3e-2, range(8, 12))}
+QUICK_XLA = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}  # not for the kernel
+SEEDS_FOR_A_PROCESS = 250  # compiled code is never freed
+CPU_SECONDS_FOR_A_SEED = 60
+
+
+def verdict(seed, guards):
+    rng = random.Random(f"settings {seed}")
+    os.environ["SEQJAX_ISA"] = rng.choice(list(host.available_targets()))
+    os.environ["PJRT_NPROC"] = str(rng.choice([1, 2, 3, 4, 7]))
+    vars(division).update(DIVISIONS[0] | rng.choice(DIVISIONS))
+    precision = "BF16_BF16_F32" if rng.random() < 0.1 else None
+    wanted = rng.choice([(0, 1, 2, 3)] * 4 + [(0,), (1,), (2,), (0, 3)])
+    also_plain = rng.random() < 0.1  # without residuals to save, the forward kernel is another
+    loss, args = random_steps.random_case(seed, CHOICES)
+
+    def run(implementation, *args):
+        fun = functools.partial(loss, implementation)
+        return jax.grad(fun, wanted, has_aux=True)(*args), fun(*args)[1] if also_plain else ()
+
+    with jax.default_matmul_precision(precision):
+        oracle = jax.make_jaxpr(run, static_argnums=0)("scan", *args)
+        fused = jax.jit(functools.partial(run, "fused")).lower(*args).compile(QUICK_XLA)
+    if " while(" in fused.as_text():
+        return "declined"
+
+    results = []
+    for guards.side in ("before", "after"):
+        calls = guards.calls
+        results.append(jax.block_until_ready(fused(*args)))
+        assert guards.calls > calls
+    np.testing.assert_equal(*jax.device_get(results))
+    return _compare(results[0], oracle, jax.tree.leaves(args), *PRECISIONS[precision])
+
+
+@np.errstate(all="ignore")
+def _compare(got, oracle, args, tolerance, stable_bits):
+    expected = numpy_jaxpr.evaluate(oracle, args)
+    try:
+        assert_close(got, expected, tolerance)
+    except AssertionError:
+        try:
+            for bits in stable_bits:
+                assert_close(numpy_jaxpr.evaluate(oracle, args, bits), expected, tolerance)
+        except AssertionError:
+            return "unstable"
+        raise
+    return "ok"
+
+
+def run_here(seeds):
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.freeze()
+    gc.set_threshold(100_000)
+    jax.devices()  # XLA sizes its pool now, before a seed chooses how many of the threads to use
+    guards = Guards()
+    for seed in seeds:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_FOR_A_SEED)
+        try:
+            outcome = verdict(seed, guards)
+        except Exception as error:
+            traceback.print_exc()
+            outcome = f"FAILED with {type(error).__name__}"
+        print(outcome, flush=True)
+
+
+def run_in_subprocesses(seeds, worker=(__file__,)):
+    """Prints and returns each seed's verdict. After a crash, a new process goes on from the next seed."""
+    verdicts = []
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "7", "OPENBLAS_NUM_THREADS": "1"}
+
+    def report(outcome):
+        sys.stdout.write(f"seed {seeds[len(verdicts)]} {outcome}\n")
+        sys.stdout.flush()
+        verdicts.append(outcome)
+
+    while rest := seeds[len(verdicts) :]:
+        command = [sys.executable, *worker, str(rest.start), str(rest.stop), "--here"]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+            for line in process.stdout:
+                report(line.strip())
+        if len(verdicts) < len(seeds):
+            code = process.returncode
+            report(f"FAILED with {signal.Signals(-code).name if code < 0 else f'exit status {code}'}")
+    return verdicts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("first", type=int)
+    parser.add_argument("stop", type=int)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--here", action="store_true", help="run in this process, as a worker does")
+    options = parser.parse_args()
+    seeds = range(options.first, options.stop)
+    if options.here:
+        return run_here(seeds)
+    batches = [seeds[i : i + SEEDS_FOR_A_PROCESS] for i in range(0, len(seeds), SEEDS_FOR_A_PROCESS)]
+    with concurrent.futures.ThreadPoolExecutor(options.workers) as pool:
+        counts = collections.Counter(v for batch in pool.map(run_in_subprocesses, batches) for v in batch)
+    print(f"{dict(counts)} in {os.times().children_user + os.times().children_system:.0f} CPU-seconds")
+    sys.exit(any(outcome.startswith("FAILED") for outcome in counts))
+
+
+if __name__ == "__main__":
+    main()
