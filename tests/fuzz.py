@@ -58,7 +58,9 @@ DIVISIONS = [
 ]
 # For a precision of products: the tolerance, and the significant bits at which the oracle must be stable.
 PRECISIONS = {None: (2e-4, range(18, 25)), "BF16_BF16_F32": (3e-2, range(8, 12))}
-QUICK_XLA = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}  # not for the kernel
+QUICK_XLA = {"xla_backend_optimization_level": 0}  # for the code around the kernels only
+if jax.__version_info__ < (0, 11):
+    QUICK_XLA["xla_cpu_use_fusion_emitters"] = False
 SEEDS_FOR_A_PROCESS = 250  # compiled code is never freed
 CPU_SECONDS_FOR_A_SEED = 60
 
