@@ -101,6 +101,7 @@ def as_one_of_two(options):
     run("other shapes", batches(0, slice(8 - 2 * process)))
     run("no common rows", [(np.ones(2), np.ones(4))])
     run("other batches", batches(process), whole_batches=True)
+    run("other options", validate=None if process else lambda _: 0)
     run("unreadable", unreadable)
     run("occupied", directory="shares-0")
     pathlib.Path(f"{process}.json").write_text(json.dumps(results | {"best": len(best)}))

@@ -128,10 +128,11 @@ def test_two_processes_agree_or_fail_together_and_a_killed_run_resumes(tmp_path)
     assert (results["best"], others["best"]) == (2, 0)
     assert sorted(path.name for path in tmp_path.glob("*/")) == ["runs", "shares-0"]
     for name, message in {
-        "fewer batches": "at batch 3 process 0 has {'lengths'",
+        "fewer batches": "at batch 3 process 0 has ['lengths']",
         "other shapes": "float32[6,5,3]",
         "no common rows": "whole_batches=True",
         "other batches": "must have the same batches",
+        "other options": "the same use of validate",
         "unreadable": "No such file",
         "occupied": "already holds a checkpoint",
     }.items():

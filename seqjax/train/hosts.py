@@ -86,15 +86,23 @@ class Hosts:
     def wait(self) -> None:
         self.each(lambda: None)
 
+    def check_same(self, values: dict[str, Any]) -> None:
+        first, *others = self.each(lambda: {name: str(value) for name, value in values.items()})
+        for index, other in enumerate(others, 1):
+            for name, value in first.items():
+                if other.get(name) != value:
+                    raise ValueError(
+                        f"Every process must have the same {name}, but process 0 has {value} and process "
+                        f"{index} has {other.get(name)}. Run one program, with the same options, in all."
+                    )
+
     def from_first(self, tree: Any) -> Any:
         """Process 0's version of a pytree of arrays."""
         if self.count == 1:
             return tree
         arrays = to_arrays(tree)
-        if len(set(self.each(lambda: str([(a.dtype, a.shape) for a in arrays.values()])))) > 1:
-            raise ValueError(
-                "Every process must train the same model with the same optimiser, but they differ."
-            )
+        self.check_same({"model and optimiser": f"{len(arrays)} arrays"})
+        self.check_same({f"type of {name}": f"{a.dtype}{list(a.shape)}" for name, a in arrays.items()})
         return from_arrays(multihost_utils.broadcast_one_to_all(arrays), like=tree)
 
 

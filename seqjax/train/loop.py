@@ -134,6 +134,10 @@ def fit(
     )
     devices = OneDevice() if mesh is None else DataParallel(mesh, whole_batches)
     checkpoints, hosts = None if directory is None else Checkpoints(directory), devices.hosts
+    hosts.check_same(
+        {"epochs": epochs, "patience": patience, "maximize": maximize, "whole_batches": whole_batches}
+        | {"use of validate": validate is not None, "seed of weight noise": weight_noise and seed}
+    )
 
     def read(epoch: int) -> Iterable[Any]:
         return bar.track(batches(epoch) if callable(batches) else batches, epoch)

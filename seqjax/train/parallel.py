@@ -124,7 +124,9 @@ class DataParallel(OneDevice):
             )
         shared = [a for a in jax.tree.leaves(batch) if not (self._has_shares and np.ndim(a))]
         checksum = zlib.crc32(b"".join(a.tobytes() for a in to_arrays(shared).values()))
-        return f"{jax.tree.map(jax.typeof, batch)} with checksum {checksum}"
+        named = jax.tree.leaves_with_path(batch)
+        types = (f"{jax.tree_util.keystr(path)} {jax.typeof(leaf)}" for path, leaf in named)
+        return f"{', '.join(types)} with checksum {checksum}"
 
     def _check_alike(self, number: int, outlines: tuple[str, ...]) -> None:
         rule = "as many batches, with the same shapes and scalars" if self._has_shares else "the same batches"
