@@ -11,6 +11,7 @@ from flax.errors import TraceContextError
 from jax import Array
 
 from seqjax.cells.dropout import Noise, check_rate
+from seqjax.nn.dropout import Dropout
 from seqjax.nn.parameters import hold, leaves_of, read, structure_of
 from seqjax.sequence import stack, stack_step
 from seqjax.sequence.scans import Integers, Merge, check_merge, requested
@@ -102,7 +103,7 @@ class Recurrent(nnx.Module):
         requested(implementation)
         self.forward = nnx.List(map(hold, forward))
         self.backward = nnx.List(map(hold, backward))
-        self.dropout = nnx.Dropout(dropout, rngs=rngs) if drops else None
+        self.dropout = Dropout(dropout, rngs=rngs) if drops and rngs else None
         self.noise = NoiseSource(rates, rngs) if rates and rngs is not None else None
         self.merge, self.residual = merge, bool(residual)
         self.time_major, self.implementation = time_major, implementation

@@ -7,10 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from seqjax import decode, heads
+from seqjax import decode, heads, nn
 from seqjax.data.music import KEYS
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.next_step import NextStep
+
+
+REACH = 12  # semitones
+
+
+class Intervals(nnx.Module):
+    """Corrects each key's logit from the keys just played within an octave, with weights that all keys share."""
+
+    def __init__(self, size: int, rngs: nnx.Rngs) -> None:
+        self.hidden = nnx.Linear(2 * REACH + 2, size, rngs=rngs)
+        self.output = nnx.Linear(size, 1, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def __call__(self, x: jax.Array, logits: jax.Array) -> jax.Array:
+        """Both are `[rows, time, 88]`."""
+        padded = jnp.pad(x.astype(logits.dtype), [(0, 0), (0, 0), (REACH, REACH)])
+        around = [padded[..., shift : shift + KEYS] for shift in range(2 * REACH + 1)]
+        features = jnp.stack([*around, logits / 4 + 1], axis=-1)
+        return logits + self.output(nnx.relu(self.hidden(features)))[..., 0]
 
 
 class Composer(NextStep):
@@ -24,18 +42,21 @@ class Composer(NextStep):
         steps_per_beat: int,
         note_dropout: float = 0.0,
         output_dropout: float = 0.0,
+        interval_size: int = 0,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
         self.steps_per_beat = steps_per_beat
-        self.note_dropout = nnx.Dropout(note_dropout, rngs=rngs)
+        self.note_dropout = nn.Dropout(note_dropout, rngs=rngs)
         self.recurrent = recurrent(cell, KEYS, hidden_size, rngs=rngs, **options)
-        self.output_dropout = nnx.Dropout(output_dropout, rngs=rngs)
+        self.output_dropout = nn.Dropout(output_dropout, rngs=rngs)
         self.output = nnx.Linear(hidden_size, KEYS, rngs=rngs)
+        self.intervals = Intervals(interval_size, rngs) if interval_size else None
 
     def __call__(self, carry: Any, x: jax.Array, **layout: Any) -> tuple[Any, jax.Array]:
         carry, states = self.recurrent.stream(carry, self.note_dropout(x.astype(jnp.float32)), **layout)
-        return carry, self.output(self.output_dropout(states))
+        logits = self.output(self.output_dropout(states))
+        return carry, self.intervals(x, logits) if self.intervals else logits
 
     def nats(self, logits: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
         return KEYS * heads.binary_cross_entropy(logits, targets, mask=mask)

@@ -35,7 +35,7 @@ class Network(nnx.Module):
                 cell, embedding_size, hidden_size, bidirectional=kind == "bidirectional", rngs=rngs
             )
         )
-        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.dropout = nn.Dropout(dropout, rngs=rngs)
         self.output = nnx.Linear(self.body.out_features, len(STRUCTURES), rngs=rngs)
 
     def __call__(self, ids: jax.Array, lengths: jax.Array) -> jax.Array:

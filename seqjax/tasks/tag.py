@@ -28,7 +28,7 @@ SIZES = {
     "num_layers": 2,
     "dropout": 0.25,
 }
-NETWORKS = {"quick": 1, "best": 3}  # by preset
+NETWORKS = {"quick": 1, "best": 5}  # by preset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,7 @@ class Network(nnx.Module):
             dropout=dropout,
             rngs=rngs,
         )
-        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.dropout = nn.Dropout(dropout, rngs=rngs)
         self.crf = CRF(2 * hidden_size, len(tags), rngs=rngs) if crf else None
         self.output = nnx.Linear(2 * hidden_size, (0 if crf else len(tags)) + len(fine_tags), rngs=rngs)
 

@@ -35,12 +35,12 @@ class Writer(NextStep):
         self.embedding = nnx.Embed(
             len(characters), embedding_size, embedding_init=nnx.initializers.normal(1.0), rngs=rngs
         )
-        self.embedding_dropout = nnx.Dropout(embedding_dropout, rngs=rngs)
+        self.embedding_dropout = nn.Dropout(embedding_dropout, rngs=rngs)
         if kind == "window":
             self.body = nn.WindowNetwork(embedding_size, hidden_size, rngs=rngs, **options)
         else:
             self.body = recurrent(kind, embedding_size, hidden_size, rngs=rngs, **options)
-        self.output_dropout = nnx.Dropout(output_dropout, rngs=rngs)
+        self.output_dropout = nn.Dropout(output_dropout, rngs=rngs)
         self.output = nnx.Linear(hidden_size, len(characters), rngs=rngs)
 
     def __call__(self, carry: Any, x: jax.Array, **layout: Any) -> tuple[Any, jax.Array]:
