@@ -58,7 +58,7 @@ def test_only_models_with_future_context_learn_the_next_residue(tmp_path, capsys
         )
         (tmp_path / name).write_text("\n".join(lines))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(protein, "KINDS", ("window", "forward", "bidirectional"))
+    monkeypatch.setattr(protein, "HIDDEN_SIZES", {"window": 32, "forward": 8, "bidirectional": 16})
     assert main(["protein", "--train", "train", "--test", "test", "--out", "run", "--epochs", "15"]) == 0
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert (

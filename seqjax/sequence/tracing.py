@@ -47,7 +47,8 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
         raise TypeError(f"The step must be a cell or a function (carry, x) -> (carry, y), got {cell!r}.")
     if hasattr(cell, "bind") and getattr(cell, "scope", True) is None:
         raise TypeError(
-            f"A Linen cell needs its parameters, got a bare {type(cell).__name__}. Pass `cell.bind(variables)`."
+            f"A Linen cell needs its parameters, got a bare {type(cell).__name__}. "
+            "Pass `cell.bind(variables)`."
         )
     _check_batch_axes("carry", carry, layout)
     _check_batch_axes("context", context, layout)

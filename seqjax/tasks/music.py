@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,15 @@ from seqjax.tasks.terminal import note, show
 
 STEPS_PER_BEAT = {"jsb": 1, "nottingham": 2, "musedata": 2, "piano-midi": 2}  # of the named data sets
 CHUNG_SIZES = {"tanh": 100, "gru": 46, "lstm": 36}  # about 20,000 parameters each
+CHORALE_STEPS = 14_000  # the size of the training set that the recipes are scaled from
+BEST_FOR_LITTLE = {
+    "hidden_size": 256,
+    "interval_size": 32,
+    "note_dropout": 0.2,
+    "drop_connect": 0.75,
+    "output_dropout": 0.5,
+}
+BEST_FOR_MUCH = {"hidden_size": 320, "interval_size": 16, "drop_connect": 0.5, "output_dropout": 0.25}
 OPENING, LONGEST_SAMPLE = 4, 100_000
 
 Pieces = list[np.ndarray]
@@ -38,6 +48,8 @@ class Options(TaskOptions):
     """The number of steps to sample."""
     model: Path | None = None
     """An earlier run's folder, or one of its .npz models: sample from it, without training."""
+
+    RECIPE: ClassVar[tuple[str, ...]] = (*TaskOptions.RECIPE, "steps_per_beat", "fraction")
 
 
 def run(options: Options) -> None:
@@ -73,7 +85,7 @@ def compare(options: Options) -> None:
         steps_per_beat = STEPS_PER_BEAT.get(str(options.data), options.steps_per_beat)
         settings = {"cell": cell, "steps_per_beat": steps_per_beat, **recipe.model}
         model = Composer(**settings, rngs=nnx.Rngs(options.seed))
-        model.output.bias[...] = jnp.asarray(note_log_odds(training))
+        model.output.bias = nnx.Param(jnp.asarray(note_log_odds(training)))
         result = learn(cell, model, settings, recipe, lambda _: training, validation, folder, options.seed)
         models[cell], results[cell] = (model, settings), {"test": evaluate(model, test)} | result
 
@@ -86,18 +98,25 @@ def compare(options: Options) -> None:
 
 
 def recipe_for(cell: str, options: Options, steps: int) -> Recipe:
-    """Less music gets more epochs and more noise."""
-    scale = float(np.clip(steps / 14_000, 0.05, None))  # 1 for the chorales
-    model: dict[str, Any] = {"hidden_size": CHUNG_SIZES[cell], "chung": True}
-    recipe = Recipe(
-        model=model,
-        rows=8,
-        width=32,
-        epochs=round(100 / scale**0.5),
-        learning_rate=1e-2,
-        weight_noise=0.1 / scale**0.5,
+    """Less music gets more noise, shorter windows and more epochs."""
+    scarcity = min(CHORALE_STEPS / steps, 16) ** 0.5
+    is_little = steps < 2 * CHORALE_STEPS
+    layout: dict[str, Any] = {"rows": 8, "width": 32 if is_little else 64}
+    if options.preset == "best":
+        model, layout["rows"] = (BEST_FOR_LITTLE, 8) if is_little else (BEST_FOR_MUCH, 16)
+        epochs = options.epochs or math.ceil(min(120 * scarcity, 450 * scarcity**2))
+        return Recipe(
+            model=model, **layout, epochs=epochs, learning_rate=4e-3, weight_decay=0.1, average=0.998
+        )
+    gentleness = 0.5 if cell == "tanh" else 1
+    return Recipe(
+        model={"hidden_size": CHUNG_SIZES[cell], "chung": True},
+        **layout,
+        epochs=options.epochs or math.ceil(np.clip(45, 40 * scarcity, 1_000 * scarcity**2)),
+        learning_rate=1e-2 * gentleness,
+        weight_decay=0.1 * scarcity,
+        weight_noise=min(0.15 * scarcity, 0.2) * gentleness,
     )
-    return dataclasses.replace(recipe, epochs=options.epochs or max(recipe.epochs, 2))
 
 
 def read_pieces(source: str, steps_per_beat: int) -> tuple[Pieces, ...]:

@@ -12,12 +12,11 @@ from seqjax.data.music import KEYS
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.next_step import NextStep
 
-
 REACH = 12  # semitones
 
 
 class Intervals(nnx.Module):
-    """Corrects each key's logit from the keys just played within an octave, with weights that all keys share."""
+    """Corrects each key's logit from the keys just played within an octave. All keys share the weights."""
 
     def __init__(self, size: int, rngs: nnx.Rngs) -> None:
         self.hidden = nnx.Linear(2 * REACH + 2, size, rngs=rngs)
@@ -65,7 +64,7 @@ class Composer(NextStep):
         """The piano roll `opening`, `[time, 88]`, continued for `steps` steps."""
 
         @nnx.jit
-        def continued(model: Composer, prompts: jax.Array, key: jax.Array) -> jax.Array:
+        def continued(model: Composer, prompts: Any, key: jax.Array) -> jax.Array:
             return decode.unroll(model.step, heads.bernoulli_sample, None, prompts, steps=steps, key=key)
 
         return np.concatenate([opening, continued(self, opening[None] > 0, jax.random.key(seed))[0]])

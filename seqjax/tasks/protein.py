@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -20,13 +21,13 @@ from seqjax.tasks.protein_model import RESIDUES, Predictor
 from seqjax.tasks.runs import Run, TaskOptions, saved_model
 from seqjax.tasks.terminal import note, show
 
-KINDS = "window", "forward", "delayed", "bidirectional"
+PUBLISHED = {"train": 18_105, "test": 3_520}  # residues in the named data set, which has no checksums
 FOLDS, ROWS, WIDTH = 5, 8, 96
 MOTIF, SHARED_MOTIFS = 5, 3  # proteins count as related if they share this many runs of five residues
-SIZES = {"embedding_size": 16, "hidden_size": 32, "dropout": 0.3}
-EPOCHS, LEARNING_RATE, WEIGHT_DECAY, WEIGHT_NOISE = 30, 1e-2, 0.1, 0.05
+HIDDEN_SIZES = {"window": 256, "forward": 32, "delayed": 32, "bidirectional": 32}
+EMBEDDING_SIZE, DROPOUT, EPOCHS, LEARNING_RATE, WEIGHT_DECAY = 32, 0.5, 25, 1e-2, 0.2
 
-Batch = dict[str, np.ndarray]
+Batch = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,14 @@ class Options(TaskOptions):
 def run(options: Options) -> None:
     files = choose_files(options)
     splits = {split: read_proteins(path) for split, path in files.items()}
+    for split, proteins in splits.items():
+        if (
+            not getattr(options, split)
+            and (count := sum(len(p.residues) for p in proteins)) != PUBLISHED[split]
+        ):
+            raise ValueError(
+                f"{files[split]}: expected {PUBLISHED[split]:,} residues, got {count:,}. Download it again."
+            )
     if options.model:
         predictor = train.load_model(saved_model(options.model, "model"), Predictor)
         score = q3(predictor, splits["test"]) if "test" in splits else None
@@ -81,9 +90,11 @@ def compare(training: list[Protein], test: list[Protein] | None, options: Option
     folds = assign_folds([protein.residues for protein in training])
     folder = Run("protein", options, data=training)
     members = int(folds.max()) + 1 if options.preset == "best" else 1
-    models, results = {}, {}
-    for kind in KINDS:
-        settings = {"members": members, "kind": kind, "cell": options.cell or "lstm", **SIZES}
+    models = {}
+    results: dict[str, dict[str, Any]] = {}
+    for kind, hidden_size in HIDDEN_SIZES.items():
+        settings: dict[str, Any] = {"members": members, "kind": kind, "cell": options.cell or "lstm"}
+        settings |= {"embedding_size": EMBEDDING_SIZE, "hidden_size": hidden_size, "dropout": DROPOUT}
         model = Predictor(**settings, rngs=nnx.Rngs(options.seed))
         result = learn(model, settings, training, folds, options, folder)
         models[kind], results[kind] = (model, settings), {"test": q3(model, test) if test else None} | result
@@ -151,7 +162,7 @@ def learn(
     optimizer = optax.adamw(
         train.warmup_then_decay(LEARNING_RATE, epochs * len(batches(0))), weight_decay=WEIGHT_DECAY
     )
-    recipe = {"optimizer": optimizer, "epochs": epochs, "weight_noise": WEIGHT_NOISE, "validate": validate}
+    recipe: dict[str, Any] = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
     return folder.fit(settings["kind"], model, settings, loss, batches, maximize=False, **recipe)
 
 
@@ -177,9 +188,9 @@ def training_batches(proteins: list[Protein], folds: np.ndarray, rng: np.random.
 def loss(model: Predictor, batch: Batch) -> jax.Array:
     losses = []
     for fold, member in enumerate(model.members):
-        lengths = jax.numpy.where(batch["folds"] == fold, 0, batch["lengths"])
+        lengths = jnp.where(batch["folds"] == fold, 0, batch["lengths"])
         losses.append(heads.cross_entropy(member(batch["ids"], lengths), batch["labels"], lengths=lengths))
-    return jax.numpy.stack(losses).mean()
+    return jnp.stack(losses).mean()
 
 
 def labels(protein: Protein) -> np.ndarray:

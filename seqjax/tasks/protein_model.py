@@ -56,7 +56,8 @@ class Predictor(nnx.Module):
     def log_probabilities(self, chains: Sequence[str]) -> list[np.ndarray]:
         """For each chain of residues, `[members, time, 3]`."""
         graph, state = nnx.split(self)
-        encoded, results = [RESIDUES.encode(chain.upper()) for chain in chains], {}
+        encoded = [RESIDUES.encode(chain.upper()) for chain in chains]
+        results: dict[int, np.ndarray] = {}
         for bucket in bucket_batches([len(chain) for chain in chains], 8_192, shortest=512, growth=4):
             log_p = np.asarray(_log_probabilities(graph, state, *bucket.pad(encoded)))
             results |= {

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from seqjax import heads
+from seqjax import heads, nn
 from seqjax.data import Vocabulary
 from seqjax.nn.heads import CRF
 from seqjax.tasks.layers import recurrent

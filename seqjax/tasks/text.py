@@ -20,7 +20,7 @@ SHORTEST, LARGEST_FILE, MOST_HELD_OUT = 1_000, 2**30, 200_000  # characters, byt
 EPOCH, EXCERPTS = 1_000_000, 50  # of a longer text, an epoch reads this many characters, in this many pieces
 MARKOV_ORDERS, LONGEST_SAMPLE = range(1, 8), 100_000
 
-QUICK = Recipe(model={}, rows=32, width=64, epochs=4, learning_rate=1e-2, weight_decay=0.05)
+QUICK = Recipe(model={}, rows=32, width=64, epochs=3, learning_rate=1e-2, weight_decay=0.05)
 QUICK_SIZES = {  # about 100,000 parameters each, for English
     "window": {"embedding_size": 16, "hidden_size": 512, "past": 7},
     "tanh": {"embedding_size": 32, "hidden_size": 270},
@@ -28,12 +28,13 @@ QUICK_SIZES = {  # about 100,000 parameters each, for English
     "lstm": {"embedding_size": 32, "hidden_size": 136},
 }
 BEST = Recipe(
-    model={"embedding_size": 64, "hidden_size": 512},
+    model={"embedding_size": 64, "hidden_size": 512, "drop_connect": 0.3, "output_dropout": 0.15},
     rows=32,
     width=64,
     epochs=20,
     learning_rate=4e-3,
-    weight_decay=0.1,
+    weight_decay=0.2,
+    average=0.998,
 )
 
 
@@ -142,9 +143,13 @@ def excerpts(text: str, seed: int) -> list[str]:
 def recipe_for(kind: str, options: Options, characters: int) -> Recipe:
     """A short text gets smaller batches and more epochs, so that there are still enough steps."""
     recipe = BEST if options.preset == "best" else dataclasses.replace(QUICK, model=QUICK_SIZES[kind])
+    rate = recipe.learning_rate / (3 if kind == "tanh" else 1)
     shrink = min(max(EPOCH / characters, 1), 64) ** 0.5
     return dataclasses.replace(
-        recipe, rows=round(recipe.rows / shrink), epochs=options.epochs or round(recipe.epochs * shrink)
+        recipe,
+        learning_rate=rate,
+        rows=round(recipe.rows / shrink),
+        epochs=options.epochs or round(recipe.epochs * shrink),
     )
 
 

@@ -56,7 +56,7 @@ class Writer(NextStep):
         """`prompt` and `length` more characters. `sampling` is `temperature`, `top_k` and `top_p`."""
 
         @nnx.jit
-        def continued(model: Writer, prompts: jax.Array, key: jax.Array) -> jax.Array:
+        def continued(model: Writer, prompts: Any, key: jax.Array) -> jax.Array:
             def step(carry: Any, ids: jax.Array) -> tuple[Any, jax.Array]:
                 carry, logits = model.step(carry, ids)
                 return carry, logits.at[:, 0].set(-np.inf)  # the unknown character has no spelling

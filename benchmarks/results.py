@@ -1,0 +1,55 @@
+"""Runs the tasks on their named data sets, and writes docs/results.md."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import tyro
+
+from benchmarks import results_page
+
+SEEDS, QUICK_SECONDS = 3, 120  # a command that is slower than this runs with one seed
+
+
+def measure(command, seed, runs):
+    """The metrics of `seqjax command`, with the time of the whole process. A finished run is not repeated."""
+    folder = runs / "-".join([*command.replace("--", "").split(), str(seed)])
+    record = folder / "result.json"
+    if not record.exists():
+        print(f"seqjax {command} --seed {seed}", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)  # resuming would give a wrong time
+        began = time.perf_counter()
+        arguments = [*command.split(), "--seed", str(seed), "--out", folder]
+        subprocess.run([sys.executable, "-m", "seqjax", *arguments], check=True)
+        metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
+        record.write_text(json.dumps(metrics | {"seconds": time.perf_counter() - began}))
+    return json.loads(record.read_text())
+
+
+def main(only: tuple[str, ...] = (), runs: Path = Path("runs/results"), docs: Path = Path("docs")):
+    """Runs every command of the results page, and writes the page.
+
+    Args:
+        only: Run just these sections, such as music or tag, and print them in place of writing the page.
+        runs: Where the runs go. Those already there are used again, so delete it to start afresh.
+        docs: Where results.md goes.
+    """
+
+    def seeds_of(command):
+        first = measure(command, 0, runs)
+        more = range(1, SEEDS) if first["seconds"] < QUICK_SECONDS else ()
+        return [first, *(measure(command, seed, runs) for seed in more)]
+
+    if unknown := set(only) - set(results_page.SECTIONS):
+        sys.exit(f"The sections are {', '.join(results_page.SECTIONS)}; got {', '.join(unknown)}.")
+    if only:
+        print(*(results_page.SECTIONS[name](seeds_of) for name in only), sep="\n")
+    else:
+        (docs / "results.md").write_text(results_page.page(seeds_of), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

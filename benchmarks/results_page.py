@@ -1,0 +1,178 @@
+"""The results page. Each section is given `runs`, which maps a command to its metrics for each seed."""
+
+from statistics import mean, stdev
+
+from benchmarks.report import table
+from benchmarks.suites import machine
+
+CELLS = {"tanh": "tanh", "gru": "GRU", "lstm": "LSTM"}
+CHUNG = {
+    "jsb": (9.10, 8.54, 8.67),
+    "nottingham": (3.13, 3.23, 3.20),
+    "musedata": (6.23, 5.99, 6.23),
+    "piano-midi": (9.03, 8.82, 9.03),
+}
+FRACTIONS = 0.5, 0.25, 0.1
+
+
+def figure(seeds, *path, digits=2, scale=1):
+    """The mean ± the standard deviation of one metric, or its single value."""
+    values = []
+    for metrics in seeds:
+        for key in path:
+            metrics = metrics[key]
+        values.append(scale * metrics)
+    return f"{mean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(values) > 1 else "")
+
+
+def percent(seeds, *path, digits=2):
+    return figure(seeds, *path, digits=digits, scale=100)
+
+
+def seconds(seeds):
+    return f"{mean(metrics['seconds'] for metrics in seeds):.0f}"
+
+
+def music(runs):
+    comparison = []
+    for data, published in CHUNG.items():
+        seeds = runs(f"music --data {data}")
+        ours = [
+            f"{figure(seeds, cell, 'test')} ({paper:.2f})"
+            for cell, paper in zip(CELLS, published, strict=True)
+        ]
+        comparison.append([data, *ours, seconds(seeds)])
+    best = []
+    for data, published in {"jsb": ("8.45", "8.10"), "nottingham": ("3.29", "3.07")}.items():
+        seeds = runs(f"music --data {data} --preset best")
+        best.append([data, figure(seeds, "test", digits=3), *published, seconds(seeds)])
+    return f"""## Music
+
+`seqjax music --data NAME`: nats a step, from each piece's second step on. The cells and sizes are those of Chung et
+al. (2014), whose figures are in brackets.
+
+{table(["data", "tanh, 100 units", "GRU, 46", "LSTM, 36", "seconds"], comparison)}
+With `--preset best`, beside Bai et al. (2018). There is no augmentation, and the keys of a step stay independent.
+
+{table(["data", "seqjax", "their LSTM", "their TCN", "seconds"], best)}"""
+
+
+def shrinking(runs):
+    def row(share, gru, lstm):
+        return [f"{share:.0%}", figure(gru, "gru", "test"), figure(lstm, "lstm", "test")]
+
+    rows = [row(1, *[runs("music --data jsb")] * 2)]
+    for share in FRACTIONS:
+        rows += [
+            row(share, *(runs(f"music --data jsb --fraction {share} --cell {c}") for c in ("gru", "lstm")))
+        ]
+    return f"""### GRU against LSTM as the training set shrinks
+
+`seqjax music --data jsb --fraction F --cell CELL`: nats a step. Every seed learns from the same pieces.
+
+{table(["share of the 229 chorales", "GRU", "LSTM"], rows)}"""
+
+
+def text(runs):
+    quick, best = runs("text --data tinyshakespeare"), runs("text --data tinyshakespeare --preset best")
+    names = {"markov": f"Markov, order {quick[0]['markov']['order']}", "window": "window"} | CELLS
+    rows = [
+        [name, f"{quick[0][kind]['parameters']:,}", figure(quick, kind, "test", digits=3)]
+        for kind, name in names.items()
+    ]
+    rows.append(
+        ["`--preset best`", f"{best[0][best[0]['chosen']]['parameters']:,}", figure(best, "test", digits=3)]
+    )
+    rows += [
+        ["nanoGPT in its CPU setting, published", "", "1.88"],
+        ["nanoGPT on a GPU, published", "", "1.47"],
+    ]
+    return f"""## Text
+
+`seqjax text --data tinyshakespeare`: nats a character on the last 10%. The five models take {seconds(quick)} seconds
+together, and the best preset {seconds(best)}. A Markov model's parameters are its n-grams.
+
+{table(["model", "parameters", "nats"], rows)}"""
+
+
+def waveform(runs):
+    seeds = runs("waveform --data fsdd")
+    rows = [["linear autoregression", figure(seeds[:1], "autoregression", "test"), ""]]
+    for (cell, name), paper in zip(CELLS.items(), ("6.44", "3.59", "2.70"), strict=True):
+        rows.append([name, figure(seeds, cell, "test"), paper])
+    return f"""## Waveform
+
+`seqjax waveform --data fsdd`, in {seconds(seeds)} seconds: {seeds[0]["unit"]}. Chung et al.'s speech is private, so
+only the order of their figures can be compared.
+
+{table(["model", "seqjax", "Chung et al., sequences of 500 samples"], rows)}"""
+
+
+def speech(runs):
+    rows = []
+    for options in ("", " --hold-out theo", " --hold-out george"):
+        seeds = runs(command := f"speech --data fsdd{options}")
+        rows.append([f"`seqjax {command}`", percent(seeds, "test"), seconds(seeds)])
+    return f"""## Speech
+
+Label error on strings of digits. With `--hold-out`, it is that of all the recordings of the speaker
+left out of training. The recipe was developed with george left out.
+
+{table(["command", "error, %", "seconds"], rows)}"""
+
+
+def protein(runs):
+    quick, best = runs("protein --data qian-sejnowski"), runs("protein --data qian-sejnowski --preset best")
+    rows = [
+        [kind, *(percent(seeds, kind, "test", digits=1) for seeds in (quick, best))]
+        for kind in ("window", "forward", "delayed", "bidirectional")
+    ]
+    rows.append(["chosen on validation", *(percent(seeds, "test", digits=1) for seeds in (quick, best))])
+    return f"""## Protein
+
+`seqjax protein --data qian-sejnowski`: Q3, the percentage of test residues that are right. Qian and Sejnowski (1988)
+reached 64.3 with two window networks in series, and always guessing coil gives 54.6.
+
+{table(["model", "default", "`--preset best`"], [*rows, ["seconds", seconds(quick), seconds(best)]])}"""
+
+
+def tag(runs):
+    rows = []
+    for data, published in {"ud-english-ewt": ("94.4", "95.40"), "ud-korean-gsd": ("93.7", "96.18")}.items():
+        quick, best = runs(f"tag --data {data}"), runs(f"tag --data {data} --preset best")
+        rows.append(
+            [data, percent(quick, "test"), seconds(quick), percent(best, "test"), seconds(best), *published]
+        )
+    return f"""## Tagging
+
+`seqjax tag --data NAME`: UPOS accuracy in percent, with no pretrained vectors. The published figures are on UD 2.5
+and from predicted tokens, where ours are from the treebank's own; Stanza also has pretrained vectors.
+
+{table(["data", "default", "seconds", "`--preset best`", "seconds", "UDPipe 1", "Stanza 1.0"], rows)}"""
+
+
+def cloze(runs):
+    seeds = runs("cloze")
+    rows = [[name, percent(seeds, name, "test", digits=1)] for name in ("forward", "bidirectional")]
+    return f"""## Cloze
+
+`seqjax cloze`, in {seconds(seeds)} seconds: masked characters guessed right.
+
+{table(["LSTM", "accuracy, %"], rows)}"""
+
+
+SECTIONS = {
+    section.__name__: section for section in (music, shrinking, text, waveform, speech, protein, tag, cloze)
+}
+
+
+def page(runs):
+    introduction = f"""# Results
+
+Test figures of the [tasks](tasks.md), written by `python -m benchmarks.results`. Settings, epochs and models were
+chosen on validation data. A figure with ± is the mean and standard deviation over seeds 0, 1 and 2; a command that
+takes over two minutes ran with seed 0 alone. Seconds are for the whole command, compilation included.
+
+Measured on: {machine()}.
+"""
+    return "\n".join([introduction, *(section(runs) for section in SECTIONS.values())])
