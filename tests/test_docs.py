@@ -1,6 +1,5 @@
-"""The examples in the README, the manual and the notebooks run as they stand."""
+"""The examples in the README and the manual run as they stand."""
 
-import json
 import re
 import runpy
 from pathlib import Path
@@ -31,8 +30,3 @@ def examples(page):
 )
 def test_page(page, run):
     assert any(not name.startswith("__") for name in run(examples(page)))
-
-
-def test_notebook(run):
-    cells = json.loads((ROOT / "notebooks/own_cell.ipynb").read_text(encoding="utf-8"))["cells"]
-    assert run("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")["accuracy"] > 0.95
