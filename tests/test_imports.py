@@ -1,0 +1,53 @@
+"""Imports point one way, and cost nothing until they are needed."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "seqjax"
+LAYERS = [
+    *("__main__", "tasks", "interop", "train", "data", "nn", "baselines", "heads", "decode"),
+    *("testing", "flow", "sequence", "cells", "engine", "extras"),
+]
+OPTIONAL = {"soundfile", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime"}
+
+
+def layers_imported(path):
+    """The names under `seqjax` that a file imports. The whole package counts as the layer below `tasks`."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            for alias in node.names:
+                package, layer, *_ = f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".").split(".")
+                if package == "seqjax":
+                    yield layer if layer in LAYERS else "interop"
+
+
+def test_imports_point_down():
+    upward = [
+        (str(path), imported)
+        for path in PACKAGE.rglob("*.py")
+        if (layer := path.relative_to(PACKAGE).parts[0].removesuffix(".py")) != "__init__"
+        for imported in layers_imported(path)
+        if LAYERS.index(imported) < LAYERS.index(layer)
+    ]
+    assert not upward
+
+
+@pytest.mark.parametrize(
+    ("program", "unwanted"),
+    [
+        ("from seqjax.__main__ import main; main(['--help'])", {"jax", "numpy"}),
+        ("import seqjax", {"jax"}),
+        ("from seqjax import LSTMCell, data, decode, heads, scan", {"matplotlib"}),
+    ],
+    ids=["help", "package", "functions"],
+)
+def test_only_what_is_needed_is_loaded(program, unwanted):
+    program = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {program}"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1].split())
+    assert "seqjax" in loaded
+    assert not loaded & (unwanted | OPTIONAL | {"flax", "llvmlite"})
