@@ -224,6 +224,7 @@ def test_bfloat16_products_are_a_choice(inputs, hidden):
         lambda x: x * jnp.where(x > 0, 1, 0),
         lambda x: x * (1 - (x > 0)),
         lambda x: jnp.clip(x, -0.5, 0.5),
+        lambda x: jnp.exp(jax.lax.pad(x, 0.5, [(0, 0, 0)] * (x.ndim - 1) + [(3, -2, 0)])),
     ],
 )
 def test_common_idioms_stay_on_the_kernel(idiom):

@@ -228,10 +228,15 @@ def _slice(graph: Graph, x: Any, out: Any, params: Any, args: list[Vector]) -> l
 
 
 def _pad(graph: Graph, x: Any, out: Any, params: Any, args: list[Vector]) -> list[Vector] | None:
-    window = _window(out.shape, [low for low, _, _ in params["padding_config"]], x.shape)
-    if not window or any(gap for _, _, gap in params["padding_config"]):
+    """Negative padding crops, as the derivative of a pad does."""
+    low, high, gaps = np.array(params["padding_config"], int).reshape(-1, 3).T
+    inner = (x.shape + low.clip(max=0) + high.clip(max=0)).tolist()
+    kept = _window(x.shape, (-low).clip(min=0).tolist(), inner)
+    window = _window(out.shape, low.clip(min=0).tolist(), inner)
+    if not kept or not window or gaps.any():
         return None
-    return [graph.broadcast(args[1], window[0]) + args[0] + graph.broadcast(args[1], out.size - window[1])]
+    before, after = (graph.broadcast(args[1], width) for width in (window[0], out.size - window[1]))
+    return [before + graph.slice(args[0], *kept) + after]
 
 
 _MOVES: dict[str, Callable[..., list[Vector] | None]] = {
