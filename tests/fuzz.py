@@ -5,7 +5,7 @@ computed twice, with guard pages before and then after every buffer, and compare
 implementation run in NumPy's float64. Seeds run in subprocesses, and each prints one verdict:
 
     ok          it ran wholly on kernels, and matched
-    declined    the kernel does not serve the step's derivative
+    declined    the kernel does not serve the step, or its derivative
     unstable    it differed, but so does the oracle from itself when it rounds: a tie, a kink or chaos
     FAILED      a mismatch, an exception, a crash or a hang
 """
@@ -81,7 +81,12 @@ def verdict(seed, guards):
 
     with jax.default_matmul_precision(precision):
         oracle = jax.make_jaxpr(run, static_argnums=0)("scan", *args)
-        fused = jax.jit(functools.partial(run, "fused")).lower(*args).compile(QUICK_XLA)
+        try:
+            fused = jax.jit(functools.partial(run, "fused")).lower(*args).compile(QUICK_XLA)
+        except ValueError as error:
+            if "cannot run this step" not in str(error):
+                raise
+            return "declined"
     if " while(" in fused.as_text():
         return "declined"
 
