@@ -10,5 +10,6 @@ def require(module: str, *, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ImportError(
-            f'This needs {module}, which is missing. In a clone of seqjax, run: pip install ".[{extra}]"'
+            f"This needs {module}, which is missing. Install seqjax with its extra [{extra}], "
+            f"or run: pip install {module.partition('.')[0]}"
         ) from error

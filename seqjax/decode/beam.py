@@ -15,6 +15,8 @@ from seqjax.sequence import scan
 
 
 class Hypothesis(NamedTuple):
+    """The best continuation of each prompt, its length and its score."""
+
     tokens: Array  # [batch, steps], zero after each row's length
     lengths: Array  # [batch], the `end` token included
     score: Array  # [batch]

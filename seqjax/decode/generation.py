@@ -19,6 +19,8 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class Continuation(NamedTuple):
+    """The tokens sampled after each prompt, and their number."""
+
     tokens: Array  # [batch, steps], zero after each row's length
     lengths: Array  # [batch], the `end` token included
 

@@ -15,6 +15,8 @@ from seqjax.sequence import scan
 
 
 class Transcript(NamedTuple):
+    """The labels decoded from each row, their number and their log probability."""
+
     labels: Array  # [*batch, time], blank after each row's length
     lengths: Array  # [*batch]
     log_probability: Array  # [*batch]
