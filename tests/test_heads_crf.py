@@ -139,3 +139,10 @@ def test_bio_keeps_kinds_apart():
 def test_wrong_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_one_flag_a_row_says_whether_the_whole_row_is_labelled():
+    zeros = heads.Transitions(np.zeros(3), np.zeros((3, 3)), np.zeros(3))
+    logits, labels = np.zeros((2, 2, 3)), np.zeros((2, 2), int)
+    log_p = jax.jit(heads.crf_log_likelihood)(logits, labels, zeros, labelled=np.array([True, False]))
+    np.testing.assert_allclose(log_p, [-2 * np.log(3), 0], atol=1e-6)

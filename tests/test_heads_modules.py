@@ -157,3 +157,17 @@ def test_a_nan_shows_in_predictions_and_samples():
 def test_wrong_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: heads.cross_entropy(STATES, LABELS, lengths=2),
+        lambda: heads.categorical_predict(STATES, lengths=2),
+        lambda: heads.mixture_loss(heads.gaussian_mixture(STATES, 1), VECTORS, lengths=2),
+        lambda: Bernoulli(5, 2, rngs=nnx.Rngs(0)).loss(STATES, VECTORS > 0, lengths=2),
+    ],
+)
+def test_one_length_for_a_batch_is_refused_since_it_would_count_rows(call):
+    with pytest.raises(ValueError, match="one integer for each sequence"):
+        jax.eval_shape(call)

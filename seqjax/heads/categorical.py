@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from seqjax.decode import likeliest_token, sample_token
-from seqjax.heads.masking import map_over, mean_over, one_if_class, real_steps, step_labels, widen
+from seqjax.heads.masking import map_over, mean_over, one_if_class, real_vectors, step_labels, widen
 
 
 def cross_entropy(
@@ -66,7 +66,7 @@ def categorical_predict(
     [0, 1, 0]
     """
     logits = widen(logits)
-    return map_over(real_steps(logits[..., 0], lengths, mask), likeliest_token, logits)
+    return map_over(real_vectors(logits, lengths, mask), likeliest_token, logits)
 
 
 def categorical_sample(
@@ -86,7 +86,7 @@ def categorical_sample(
     """
     logits = widen(logits)
     draw = functools.partial(sample_token, key, temperature=temperature, top_k=top_k, top_p=top_p)
-    return map_over(real_steps(logits[..., 0], lengths, mask), draw, logits)
+    return map_over(real_vectors(logits, lengths, mask), draw, logits)
 
 
 def _mean(
@@ -101,4 +101,4 @@ def _mean(
 
     logits = widen(logits)
     labels = step_labels(logits, labels)
-    return mean_over(real_steps(labels, lengths, mask), checked, logits, labels)
+    return mean_over(real_vectors(logits, lengths, mask), checked, logits, labels)

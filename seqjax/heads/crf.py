@@ -183,15 +183,14 @@ def _log_partition(chain: _Chain) -> Array:
 def _log_likelihood(chain: _Chain, labels: ArrayLike, labelled: ArrayLike | None) -> tuple[Array, Array]:
     """The paths that agree with the labels, as a share of all paths. Also gives which labels count."""
     labels, classes = step_labels(chain.scores, labels), chain.scores.shape[-1]
-    known = chain.real if labelled is None else chain.real & real_steps(labels, None, labelled)
+    known = zero_padding(chain.real, real_steps(labels, None, labelled))
     labels = zero_padding(labels, known)
     agrees = jax.nn.one_hot(labels, classes, dtype=bool) | ~known[..., None]
     both = jnp.stack([jnp.where(agrees, chain.scores, NEVER), chain.scores])
     agreeing, log_z = jax.vmap(lambda scores: _log_partition(chain._replace(scores=scores)))(both)
     log_p = jnp.where(restore_never(agreeing) == -jnp.inf, -jnp.inf, agreeing - log_z)
-    return jnp.where(jnp.isnan(log_z), jnp.nan, log_p) * one_if_class(labels, classes).min(
-        -1, initial=1
-    ), known
+    one_or_nan = one_if_class(labels, classes).min(-1, initial=1)
+    return jnp.where(jnp.isnan(log_z), jnp.nan, log_p) * one_or_nan, known
 
 
 @jax.jit

@@ -34,6 +34,17 @@ def real_steps(values: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | N
     return layout.from_steps(layout.real_steps())
 
 
+def real_vectors(vectors: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | None) -> jax.Array:
+    """`real_steps` of `[*batch, time, width]`, where a single length would count rows as steps."""
+    real = real_steps(vectors[..., 0], lengths, mask)
+    if lengths is not None and real.ndim == 1 and vectors.ndim > 2:
+        raise ValueError(
+            f"lengths must hold one integer for each sequence, in shape {vectors.shape[:-2]}; "
+            "got a single one. Broadcast it to the batch axes."
+        )
+    return real
+
+
 def layout_of(logits: jax.Array, lengths: Any, mask: Any = None, segment_ids: Any = None) -> Layout:
     """The layout of `[*batch, time, classes]`, for heads in which steps depend on each other."""
     if logits.ndim < 2:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqjax.decode.tokens import check_count, check_temperature, sample_token
-from seqjax.heads.masking import map_over, mean_over, real_steps, widen
+from seqjax.heads.masking import map_over, mean_over, real_vectors, widen
 
 MIN_SCALE = 1e-3
 
@@ -68,7 +68,7 @@ def mixture_loss(
     mixture, targets = _checked(mixture), widen(targets)
     if targets.shape != (shape := mixture.means.shape[:-2] + mixture.means.shape[-1:]):
         raise ValueError(f"targets must have shape {shape}, with the features last, got {targets.shape}.")
-    return mean_over(real_steps(targets[..., 0], lengths, mask), loss, mixture, targets)
+    return mean_over(real_vectors(targets, lengths, mask), loss, mixture, targets)
 
 
 def mixture_predict(
@@ -84,7 +84,7 @@ def mixture_predict(
         return (jax.nn.softmax(mixture.logits)[..., None] * mixture.means).sum(-2)
 
     mixture = _checked(mixture)
-    return map_over(real_steps(mixture.logits[..., 0], lengths, mask), mean, mixture)
+    return map_over(real_vectors(mixture.logits, lengths, mask), mean, mixture)
 
 
 def mixture_sample(
@@ -113,7 +113,7 @@ def mixture_sample(
         return jnp.where(chosen < 0, jnp.nan, mean + jnp.exp(log_scale) * noise)
 
     mixture = _checked(mixture)
-    return map_over(real_steps(mixture.logits[..., 0], lengths, mask), draw, mixture)
+    return map_over(real_vectors(mixture.logits, lengths, mask), draw, mixture)
 
 
 def _checked(mixture: Mixture) -> Mixture:

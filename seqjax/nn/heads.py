@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from seqjax import heads
 from seqjax.decode.tokens import check_count
-from seqjax.heads.masking import real_steps, zero_padding
+from seqjax.heads.masking import real_vectors, zero_padding
 from seqjax.heads.mixture import MIN_SCALE
 
 
@@ -29,7 +29,7 @@ class Head(nnx.Module):
     ) -> Any:
         """The parameters of the distribution. What `states` hold at padding reaches no gradient."""
         states = jnp.asarray(states)
-        return self._parameters(self.linear(zero_padding(states, real_steps(states[..., 0], lengths, mask))))
+        return self._parameters(self.linear(zero_padding(states, real_vectors(states, lengths, mask))))
 
     def _parameters(self, outputs: Array) -> Any:
         return outputs
