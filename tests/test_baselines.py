@@ -84,3 +84,8 @@ def test_a_delay_reads_zeros_after_each_row():
     xs = np.float32([[10, 20, 30], [10, np.nan, np.nan], [np.nan] * 3])[..., None]
     ys = jax.jit(functools.partial(delayed, count_and_sum, delay=2))(xs, lengths=np.array([3, 1, 0]))
     assert ys[..., 0].tolist() == [[63, 64, 65], [13, 0, 0], [0, 0, 0]]
+
+
+def test_a_delay_needs_no_lengths():
+    run = jax.jit(functools.partial(delayed, lambda xs, lengths: xs.cumsum(1), delay=1))
+    assert run(np.float32([[[1], [2], [3]]]))[0, :, 0].tolist() == [3, 6, 6]

@@ -58,10 +58,8 @@ class MarkovCell:
         """Count the n-grams of unpadded `sequences` of tokens, in memory near `order` times their size."""
         text, position = _joined(sequences, classes)
         parents, tokens, counts = [np.array([-1, -1])], [np.zeros(2, int)], [np.zeros(2, int)]
-        shorter, first_node = (
-            np.full(len(text), ROOT),
-            2,
-        )  # by position, the node of the n-gram that ends there
+        shorter = np.full(len(text), ROOT)  # by position, the node of the n-gram that ends there
+        first_node = 2
         for n in range(order + 1):
             [ends] = np.nonzero(position >= n)
             keys = shorter[ends - 1] * classes + text[ends]

@@ -69,6 +69,7 @@ def delayed(model: Callable[..., Array], xs: Array, *, delay: int, lengths: Inte
         raise ValueError(f"delay must be at least 0, got {delay}.")
     layout = find_layout(xs, lengths=lengths)
     real, time = layout.from_steps(layout.real_steps()), layout.batch_ndim
+    real = jnp.ones((*layout.batch_shape, layout.steps), bool) if real is None else real
 
     def without_padding(values: Array) -> Array:
         return jnp.where(jnp.expand_dims(real, range(real.ndim, values.ndim)), values, 0)
