@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from seqjax.sequence import scan
 from seqjax.sequence.layout import Layout
+from seqjax.sequence.reference import zeros_like
 from seqjax.sequence.scans import Integers, StepFunction, layout_for
 from seqjax.sequence.tracing import initial_carry_of
 
@@ -44,19 +45,20 @@ def gradient_flow(
     layout = layout_for(cell, xs, lengths, mask, batch_ndim=batch_ndim)
     options: dict[str, Any] = {"lengths": lengths, "mask": mask, "context": context}
     options |= {"batch_ndim": layout.batch_ndim, "implementation": "scan"}
-    finals = _floating(jax.eval_shape(lambda: scan(cell, carry, xs, **options)[0]))
-    if not finals:
+    # Zeros that are sharded as the carry is. Compiled, this scan does not run.
+    zeros = jax.jit(lambda: zeros_like(_floating(scan(cell, carry, xs, **options)[0])))()
+    if not zeros:
         raise ValueError("A gradient needs a floating leaf in the carry, got none. Start from 0.0, not 0.")
 
     def final_carry(nudges: list[Array]) -> list[Array]:
         return _floating(scan(_nudged(cell), carry, (xs, nudges), **options)[0])
 
-    by_step = (*layout.batch_shape, layout.steps)
+    time = layout.time_axis
     _, pull_back = jax.vjp(
-        final_carry, [jnp.zeros(by_step + a.shape[layout.batch_ndim :], a.dtype) for a in finals]
+        final_carry, [jnp.repeat(jnp.expand_dims(a, time), layout.steps, time) for a in zeros]
     )
-    keys = jax.random.split(jax.random.key(0) if key is None else key, len(finals))
-    signs = [jax.random.rademacher(key, a.shape).astype(a.dtype) for key, a in zip(keys, finals, strict=True)]
+    keys = jax.random.split(jax.random.key(0) if key is None else key, len(zeros))
+    signs = [a + jax.random.rademacher(k, a.shape).astype(a.dtype) for k, a in zip(keys, zeros, strict=True)]
     (gradients,) = pull_back(signs)
     sizes = jnp.concatenate([jax.lax.collapse(jnp.abs(a), 2) for a in layout.to_steps(gradients)], -1)
     return _mean_by_lag(_root_mean_square(sizes), layout)
@@ -108,9 +110,8 @@ def _root_mean_square(sizes: Array) -> Array:
 
 def _mean_by_lag(values: Array, layout: Layout) -> Array:
     real = layout.real_steps()
-    real = jnp.ones(values.shape, bool) if real is None else real
-    lags = jnp.where(real, real.sum(1, keepdims=True) - real.cumsum(1), layout.steps).ravel()
-    total, count = (
-        jax.ops.segment_sum(a.ravel(), lags, layout.steps) for a in (values, jnp.ones_like(values))
-    )
-    return total / count
+    every = jnp.ones_like(values, bool)  # sharded as the rows are
+    real = every if real is None else every & real
+    lags = jnp.where(real, real.sum(1, keepdims=True) - real.cumsum(1), layout.steps)
+    by_lag = jax.vmap(lambda row, lags: jax.ops.segment_sum(row, lags, layout.steps))
+    return by_lag(values, lags).sum(0) / by_lag(jnp.ones_like(values), lags).sum(0)

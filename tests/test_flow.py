@@ -64,3 +64,17 @@ def test_the_plot_shows_each_flow_under_its_name_as_typed():
     axes.figure.savefig(io.BytesIO())
     assert [text.get_text() for text in axes.get_legend().get_texts()] == list(flows)
     np.testing.assert_array_equal([line.get_ydata() for line in axes.lines], list(flows.values()))
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_sharded_batch_gives_the_same_flow():
+    def flow(xs, lengths):
+        return seqjax.gradient_flow(lambda h, x: (h * x, h), xs, carry=xs[:, 0], lengths=lengths)
+
+    batch = np.float32([[9, 2, 3], [9, 5, 9]]), np.array([3, 2])
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        batch = jax.device_put(batch, jax.P("rows"))
+        np.testing.assert_allclose(jax.jit(flow)(*batch), [1, 4, 6])
+        by_device = jax.jit(jax.shard_map(flow, out_specs=jax.P("rows")))(*batch)
+    np.testing.assert_allclose(by_device, [1, 3, 6, 1, 5, np.nan])
