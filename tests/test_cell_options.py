@@ -238,6 +238,10 @@ def test_dropout_inside_a_cell_is_refused_until_evaluation():
     model = seqjax.nn.Recurrent(Dropping(), implementation="scan")
     with pytest.raises(ValueError, match="Draw the noise outside"):
         model(jnp.ones(2), initial_carry=[0.0])
+    with pytest.raises(ValueError, match="Draw the noise outside"):
+        model.step([0.0], jnp.ones(()))
+    with pytest.raises(ValueError, match="Draw the noise outside"):
+        seqjax.scan(model.cells[0], 0.0, jnp.ones(2))
     model.eval()
     assert model(jnp.ones(2), initial_carry=[0.0]).tolist() == [1, 1]
 
@@ -246,6 +250,7 @@ def test_dropout_inside_a_cell_is_refused_until_evaluation():
     ("call", "message"),
     [
         (lambda: random_cell(seqjax.LSTMCell, projection_size=0), "projection_size must be a positive"),
+        (lambda: random_cell(seqjax.LSTMCell, projection_size=True), "projection_size must be a positive"),
         (lambda: random_cell(seqjax.LSTMCell, clip=0), "clip must be a positive number"),
         (lambda: random_cell(seqjax.MGUCell, gate_activation="step"), "activation must be one of"),
         (lambda: random_cell(seqjax.ConvLSTMCell, kernel_size=3), "a positive length for each spatial axis"),
@@ -267,3 +272,17 @@ def test_dropout_inside_a_cell_is_refused_until_evaluation():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "message"),
+    [
+        (seqjax.nn.LSTM, {"batch_first": True}, "no option 'batch_first'"),
+        (seqjax.nn.GRU, {"output_size": 2}, "no option 'output_size'"),
+        (seqjax.nn.MinGRU, {"activation": "relu"}, "no option 'activation'"),
+        (seqjax.nn.RNN, {"dtype": "bfloat16"}, "takes `param_dtype`"),
+    ],
+)
+def test_an_unknown_option_is_named(module, options, message):
+    with pytest.raises(TypeError, match=message):
+        abstract(module, 2, 3, **options)

@@ -98,6 +98,7 @@ def test_bad_arguments():
         ({}, "Pass `x`"),
         ({"x": 0.0}, "Pass `carry`"),
         ({"skip": "jit"}, "list of names"),
+        ({"implementations": "scan"}, "list of names"),
     ]:
         with pytest.raises(ValueError, match=message):
             check_cell(add, **options)

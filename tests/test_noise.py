@@ -167,3 +167,19 @@ def noisy(cell, xs=None, carry=None, **rates):
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_dropout_layer_draws_anew_for_each_array_and_call_until_evaluation():
+    layer, ones = seqjax.nn.Dropout(0.25, rngs=nnx.Rngs(0)), np.ones(4000, np.float32)
+    draws = np.array([*layer((ones, ones)), layer(ones)])
+    assert_close(np.unique(draws), np.float32([0, 4 / 3]))
+    np.testing.assert_allclose(draws.mean(1), 1, atol=0.04)
+    np.testing.assert_allclose(np.corrcoef(draws), np.eye(3), atol=0.06)
+    assert layer(ones, deterministic=True) is ones
+    layer.eval()
+    assert layer(ones) is ones
+
+
+def test_a_bare_rate_is_no_noise():
+    with pytest.raises(TypeError, match=r"noise must be a `seqjax\.Noise"):
+        seqjax.stack([add], [0.0], np.ones(2), noise=0.5)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import jax
@@ -99,11 +100,13 @@ def init_dense(
     dtype: DTypeLike,
     use_bias: bool = True,
     output_size: int | None = None,
+    /,
     window: tuple[int, ...] = (),
     *,
     kernel_init: Initializer | None = None,
     recurrent_kernel_init: Initializer | None = None,
     bias_init: Initializer | None = None,
+    **unknown: Any,
 ) -> tuple[Array, Array, Array | None]:
     """W, U and b, gate by gate. By default they are Glorot-uniform, orthogonal and zero.
 
@@ -111,6 +114,7 @@ def init_dense(
         output_size: the width of what U multiplies, if it is not `hidden_size`.
         window: the leading axes of W and U, if they are convolutions.
     """
+    refuse_options(unknown)
     if not all(map(is_size, (input_size, hidden_size))):
         raise ValueError(
             f"Input and hidden sizes must be positive integers, got {input_size!r} and {hidden_size!r}."
@@ -149,8 +153,17 @@ def with_gate_bias(bias: Array | None, gate: int, hidden_size: int, amount: floa
     return None if bias is None else bias.at[gate * hidden_size : (gate + 1) * hidden_size].add(amount)
 
 
+def refuse_options(names: Iterable[str]) -> None:
+    """For the keywords that are left when a cell's `init` has taken its own."""
+    if unknown := sorted(names):
+        raise TypeError(
+            f"This cell has no option {', '.join(map(repr, unknown))}. "
+            "`help` lists those of its `init`, and those that `seqjax.nn.Recurrent` adds for a module."
+        )
+
+
 def is_size(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and int(value) > 0
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 def _wide(dtype: DTypeLike) -> DTypeLike:

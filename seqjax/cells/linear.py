@@ -12,7 +12,7 @@ from jax.lax import PrecisionLike
 from jax.nn import log_sigmoid, sigmoid
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import STATIC, DenseCell, init_dense, like, with_gate_bias
+from seqjax.cells.base import STATIC, DenseCell, init_dense, like, refuse_options, with_gate_bias
 
 
 class LinearCell:
@@ -109,6 +109,7 @@ class _Gated(_Dense):
         **initializers: Any,
     ) -> Self:
         """A new cell. A larger `forget_bias` keeps h for longer. It takes `kernel_init` and `bias_init`."""
+        refuse_options(initializers.keys() - {"kernel_init", "bias_init"})
         w, b = _init_affine(key, input_size, hidden_size, cls.gates, dtype, use_bias, **initializers)
         gate, sign = cls.keeping_gate
         return cls(w, with_gate_bias(b, gate, hidden_size, sign * forget_bias), precision=precision)

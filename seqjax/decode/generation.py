@@ -118,9 +118,8 @@ def read_prompts(step: Step, carry: Any, prompts: Any, lengths: ArrayLike | None
             f"Every leaf of the carry and the output must start with the {layout.rows} rows of the prompts, "
             f"got shapes {shapes}. Give each row its own copy."
         )
-    return jax.lax.scan(read, state, swap_batch_and_time(jax.tree.map(lambda a: a[:, 1:], (real, prompts))))[
-        0
-    ]
+    later = jax.tree.map(lambda a: a[:, 1:], (real, prompts))
+    return jax.lax.scan(read, state, swap_batch_and_time(later))[0]
 
 
 def giving_logits(step: Step, end: int | None) -> Step:

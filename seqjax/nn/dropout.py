@@ -1,5 +1,8 @@
 """Dropout on activations."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -19,7 +22,9 @@ class Dropout(nnx.Dropout):
         check_rate("rate", rate)
         super().__init__(rate, rngs=rngs)
 
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        if self.deterministic or not self.rate:
-            return x
+    def __call__(self, x: Any, *, deterministic: bool | None = None) -> Any:  # type: ignore[override]
+        is_off = self.deterministic if deterministic is None else deterministic
+        return x if is_off or not self.rate else jax.tree.map(self._drop, x)
+
+    def _drop(self, x: Array) -> Array:
         return jnp.where(coin_flips(self.rngs(), self.rate, x.shape), 0, x / (1 - self.rate))

@@ -45,6 +45,10 @@ class _Stacked(Recurrent):
         **options: Any,
     ) -> None:
         check_merge(merge)
+        if "dtype" in options:
+            raise TypeError(
+                f"A module takes `param_dtype`, got dtype={options['dtype']!r}. Pass it by that name."
+            )
         shared = {
             name: options.pop(name)
             for name in inspect.signature(Recurrent.__init__).parameters

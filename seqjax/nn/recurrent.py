@@ -1,20 +1,19 @@
 """Any cells as an NNX module."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from flax import nnx
-from flax.errors import TraceContextError
 from jax import Array
 
 from seqjax.cells.dropout import Noise, check_rate
 from seqjax.nn.dropout import Dropout
 from seqjax.nn.parameters import hold, leaves_of, read, structure_of
 from seqjax.sequence import stack, stack_step
-from seqjax.sequence.scans import Integers, Merge, check_merge, requested
+from seqjax.sequence.dispatch import requested
+from seqjax.sequence.scans import Integers, Merge, check_merge
 from seqjax.sequence.stacks import check_streamable
 
 Rates = tuple[tuple[str, Any], ...]
@@ -133,40 +132,26 @@ class Recurrent(nnx.Module):
         (forward, backward) if the model is bidirectional. With `return_states`, the carries at every step
         follow the outputs. That, `truncate` and `remat` are as in `seqjax.scan`.
         """
-        with self._explaining_dropout_in_cells():
-            carry, *results = stack(
-                self.cells,
-                initial_carry,
-                x,
-                merge=self.merge,
-                between=self.dropout,
-                residual=self.residual,
-                noise=None if self.noise is None else self.noise(),
-                lengths=lengths,
-                mask=mask,
-                segment_ids=segment_ids,
-                time_major=self.time_major,
-                return_states=return_states,
-                truncate=truncate,
-                remat=remat,
-                implementation=self.implementation,
-            )
+        carry, *results = stack(
+            self.cells,
+            initial_carry,
+            x,
+            merge=self.merge,
+            between=self.dropout,
+            residual=self.residual,
+            noise=None if self.noise is None else self.noise(),
+            lengths=lengths,
+            mask=mask,
+            segment_ids=segment_ids,
+            time_major=self.time_major,
+            return_states=return_states,
+            truncate=truncate,
+            remat=remat,
+            implementation=self.implementation,
+        )
         if return_carry:
             return carry, *results
         return tuple(results) if return_states else results[0]
-
-    @contextlib.contextmanager
-    def _explaining_dropout_in_cells(self) -> Iterator[None]:
-        try:
-            yield
-        except TraceContextError as error:
-            nodes = (node for _, node in nnx.iter_graph([self.forward, self.backward]))
-            if any(isinstance(node, nnx.Dropout) and node.rate and not node.deterministic for node in nodes):
-                raise ValueError(
-                    "A cell calls an `nnx.Dropout`, which would repeat one mask for every row and step. Draw "
-                    "the noise outside the step, as the options `input_dropout` and `recurrent_dropout` do."
-                ) from error
-            raise
 
     def stream(self, carry: Sequence[Any] | None, x: Any, **options: Any) -> tuple[Any, ...]:
         """Continues from `carry`, None at first, over the next chunk `[*batch, time, features]`."""

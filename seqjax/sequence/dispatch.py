@@ -29,14 +29,12 @@ class Options(NamedTuple):
 
 def requested(implementation: str | None) -> str | None:
     """The implementation that the caller names, or else the environment."""
-    source = "implementation"
+    source, known = "implementation", [*IMPLEMENTATIONS, "parallel"]
     if implementation is None:
-        source = "SEQJAX_IMPLEMENTATION"
+        source, known = "SEQJAX_IMPLEMENTATION", [*IMPLEMENTATIONS]
         implementation = os.environ.get(source) or None
-    if implementation is not None and implementation not in IMPLEMENTATIONS:
-        raise ValueError(
-            f"{source} must be one of {list(IMPLEMENTATIONS)}, or unset; got {implementation!r}."
-        )
+    if implementation is not None and implementation not in known:
+        raise ValueError(f"{source} must be one of {known}, or unset; got {implementation!r}.")
     return implementation
 
 
@@ -124,7 +122,7 @@ def _run_here(
     else:
         results = [_alone(each, name, asked) for each, name in zip(passes, names, strict=True)]
         finals, ys = map(list, zip(*results, strict=True))
-        ys = jax.tree.map(_join, *ys) if options.concatenate else ys
+        ys = jax.tree.map(join, *ys) if options.concatenate else ys
     return layout.from_rows(finals), layout.from_steps(ys)
 
 
@@ -153,7 +151,7 @@ def _passes(
     inputs = {each.step.code: _varying_like(each.step, (xs, real, context)) for each in directions}
     passes = []
     for direction, backwards in zip(directions, reverse, strict=True):
-        carry = _first_carry(direction, xs, real, layout, backwards)
+        carry = first_carry(direction, xs, real, layout, backwards)
         restarts = None if layout.segment_ids is None else layout.restarts(backwards)
         carry, restarts = _varying_like(direction.step, sharding.sharded_like(xs, (carry, restarts)))
         its_xs, its_real, its_context = inputs[direction.step.code]
@@ -174,7 +172,8 @@ def _alone(only: _Pass, name: str, asked: str | None) -> tuple[Any, Any]:
     return _each_track(carry, 1, axis=1)[0], _each_track(ys, 1, axis=2)[0]
 
 
-def _first_carry(direction: Direction, xs: Any, real: Array | None, layout: Layout, reverse: bool) -> Any:
+def first_carry(direction: Direction, xs: Any, real: Array | None, layout: Layout, reverse: bool) -> Any:
+    """`[rows, ...]`: the user's carry, or else the cell's own for each row's first real input."""
     if direction.start is None:
         carry = layout.to_rows(direction.carry)
     else:
@@ -195,11 +194,11 @@ def _each_track(tree: Any, tracks: int, axis: int) -> list[Any]:
     return [jax.tree.map(functools.partial(take, index=index), tree) for index in range(tracks)]
 
 
-def _join(*ys: Array) -> Array:
+def join(*ys: Array) -> Array:
     """Concatenates `[rows, time, *features]` along the last feature axis. Scalars get one."""
     return jnp.concatenate([y if y.ndim > 2 else y[..., None] for y in ys], -1)
 
 
 def _join_tracks(ys: Array) -> Array:
-    """`_join` for `[rows, time, tracks, *features]`. With one feature axis it moves no data."""
+    """`join` for `[rows, time, tracks, *features]`. With one feature axis it moves no data."""
     return ys if ys.ndim == 3 else jax.lax.collapse(jnp.moveaxis(ys, 2, -2), ys.ndim - 2)

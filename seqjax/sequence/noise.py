@@ -40,7 +40,7 @@ def with_noise(
     x = layout.to_steps(jax.tree.leaves(xs)[0])
     never = jnp.zeros_like(x, bool).any(range(2, x.ndim))  # gives the masks the sharding of the inputs
     kept = jax.tree.map(lambda a: a | jnp.expand_dims(never, range(2, a.ndim)), kept)
-    steps = [_Noisy(cell, jnp.asarray(index > 0)) for index, cell in enumerate(cells)]
+    steps = [NoisyCell(cell, jnp.asarray(index > 0)) for index, cell in enumerate(cells)]
     return steps, (xs, layout.from_steps(kept)), (layout.from_rows(masks), context)
 
 
@@ -81,7 +81,7 @@ def _shapes(carry: Any) -> list[tuple[int, ...]]:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Noisy:
+class NoisyCell:
     """A step that gets the masks of both directions, since these share their inputs, and applies its own.
 
     Its direction is an array, so that two like cells still have one code and run in one loop.

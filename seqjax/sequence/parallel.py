@@ -27,7 +27,8 @@ def choose(cell: Any, layout: Layout, implementation: str | None) -> Choice | No
         if not is_linear(cell):
             raise ValueError(
                 "implementation='parallel' needs a `seqjax.LinearCell` that keeps the inherited `__call__`, "
-                f"got a {type(cell).__name__}. Leave `implementation` unset to run the fastest one that can."
+                f"got a {type(cell).__name__}. Zoneout, a learned carry or a checkpoint around one rules it "
+                "out too. Leave `implementation` unset to run the fastest one that can."
             )
         return Choice("parallel", "as requested")
     is_long = isinstance(layout.steps, int) and layout.steps > 1

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from seqjax.cells.base import is_size
 from seqjax.engine import Choice, Closure
 from seqjax.sequence import dispatch, parallel, sharding
 from seqjax.sequence.layout import Layout, Marks
@@ -25,9 +25,9 @@ class Extras(NamedTuple):
     remat: bool | int = False
 
     def checked(self) -> "Extras":
-        if self.truncate is not None and not _is_count(self.truncate):
+        if self.truncate is not None and not is_size(self.truncate):
             raise ValueError(f"truncate must be a positive number of steps, or None; got {self.truncate!r}.")
-        if not isinstance(self.remat, bool | None) and not _is_count(self.remat):
+        if not isinstance(self.remat, bool | None) and not is_size(self.remat):
             raise ValueError(f"remat must be True, False or a positive number of steps; got {self.remat!r}.")
         return Extras(bool(self.return_states), self.truncate, self.remat or False)
 
@@ -40,10 +40,6 @@ class Extras(NamedTuple):
                 f"remat needs a fixed number of steps, got the symbolic {steps}. Leave it unset."
             )
         return math.isqrt(steps - 1) + 1 if self.remat is True else min(int(self.remat), steps)
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 class _Plan(NamedTuple):
@@ -128,7 +124,7 @@ def _start(direction: Direction, xs: Any, layout: Layout, plan: _Plan) -> tuple[
     """The first carry and the marks, in the user's layout. Both come from whole rows, never from a chunk."""
     xs = layout.to_steps(xs)
     marks = sharding.sharded_like(xs, layout.marks(plan.reverse, plan.truncate))
-    carry = dispatch._first_carry(direction, xs, marks.real, layout, plan.reverse)
+    carry = dispatch.first_carry(direction, xs, marks.real, layout, plan.reverse)
     return layout.from_rows(carry), layout.from_steps(marks)
 
 

@@ -7,6 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from seqjax.sequence import dispatch, parallel, passes
+from seqjax.sequence.dispatch import requested
 from seqjax.sequence.layout import Layout, find_layout
 from seqjax.sequence.passes import Extras
 
@@ -158,10 +159,6 @@ def explain(
     return str(passes.choose(step, carry, xs, context, layout, options, extras))
 
 
-def requested(implementation: str | None) -> str | None:
-    return implementation if implementation == "parallel" else dispatch.requested(implementation)
-
-
 def check_merge(merge: Merge) -> None:
     if not callable(merge) and merge not in ("concat", *MERGES):
         raise ValueError(f"merge must be one of {['concat', *MERGES]} or a function, got {merge!r}.")
@@ -206,7 +203,7 @@ def _run(
     )
     finals, ys, states = zip(*results, strict=True)
     if options.concatenate:
-        ys = layout.from_steps(jax.tree.map(dispatch._join, *layout.to_steps(ys)))
+        ys = layout.from_steps(jax.tree.map(dispatch.join, *layout.to_steps(ys)))
     return finals, ys, states
 
 

@@ -52,6 +52,8 @@ def stack(
         >>> len(carry), ys.shape
         (2, (7, 5, 2))
     """
+    if not isinstance(noise, Noise | None):
+        raise TypeError(f"noise must be a `seqjax.Noise(key, zoneout=..., ...)` or None, got {noise!r}.")
     if len(layers) > 1 or residual or noise is not None:
         layout = layout_for(_directions(layers[0])[0], xs, **options)
         options["batch_ndim"] = layout.batch_ndim  # later layers' inputs may have other feature axes

@@ -1,8 +1,10 @@
 """Traces a user's step on one row, and checks it against its carry."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -75,7 +77,8 @@ def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout
             carry = jax.tree.map(
                 lambda a, b: jnp.where(restart, cast(a, b.dtype), b), _shaped_like(fresh, carry), carry
             )
-        result = cell(carry, x) if context is None else cell(carry, x, row_context)
+        with _refusing_nnx_updates():
+            result = cell(carry, x) if context is None else cell(carry, x, row_context)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError(
                 f"The step must return a pair (carry, y), got {jax.tree.map(jax.typeof, result)}."
@@ -184,6 +187,18 @@ def _check_batch_axes(name: str, tree: Any, layout: Layout) -> None:
                 f"The {name} must start with the batch axes of xs, {layout.batch_shape}, but a leaf "
                 f"has shape {jnp.shape(leaf)}. Broadcast it, or pass `batch_ndim` if xs has other batch axes."
             )
+
+
+@contextlib.contextmanager
+def _refusing_nnx_updates() -> Iterator[None]:
+    try:
+        yield
+    except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:  # without loading Flax
+        raise ValueError(
+            "A step must not change an NNX module, as a call to `nnx.Dropout` or `nnx.BatchNorm` does in "
+            "training mode. Draw the noise outside the step, as the options `input_dropout` and "
+            "`recurrent_dropout` do, and keep other state in the carry; or call `eval()` on the module."
+        ) from error
 
 
 @functools.lru_cache(1024)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax.cells.wrappers import innermost
+from seqjax.sequence.dispatch import IMPLEMENTATIONS
 from seqjax.sequence.tracing import initial_carry_of
 from seqjax.testing.trial import ROWS, Trial, at, floats, is_key, stacked, with_floats
 
@@ -61,12 +63,18 @@ def check_cell(
     """
     if unknown := set(skip) - set(FIXES):
         raise ValueError(f"skip must be a list of names from {list(FIXES)}, got {sorted(unknown)}.")
-    width = getattr(cell, "input_size", getattr(cell, "in_features", None))
+    if set(implementations) - set(known := [*IMPLEMENTATIONS, "parallel"]):
+        raise ValueError(f"implementations must be a list of names from {known}, got {implementations!r}.")
+    inner = innermost(cell)
+    width = getattr(inner, "input_size", getattr(inner, "in_features", None))
     if x is None and width is None:
         raise ValueError("This cell does not tell its `input_size`. Pass `x`, one row's input at one step.")
     if carry is None and initial_carry_of(cell) is None:
         raise ValueError("This cell has no `initial_carry`. Pass `carry`, one row's first carry.")
-    trial = Trial(cell, np.zeros(width or 0, np.float32) if x is None else x, carry, context)
+    if x is None:
+        space = (3,) * (getattr(cell, "num_feature_axes", 1) - 1)
+        x = np.zeros((*space, width or 0), np.float32)
+    trial = Trial(cell, x, carry, context)
     suite = _Suite(trial, skip, tolerance)
     with jax.default_matmul_precision("highest"):
         suite.check_step()
