@@ -28,7 +28,7 @@ BEST_FOR_LITTLE = {
     "drop_connect": 0.75,
     "output_dropout": 0.5,
 }
-BEST_FOR_MUCH = {"hidden_size": 320, "interval_size": 16, "drop_connect": 0.5, "output_dropout": 0.25}
+BEST_FOR_MUCH = {"hidden_size": 512, "drop_connect": 0.55, "output_dropout": 0.25}
 OPENING, LONGEST_SAMPLE = 4, 100_000
 
 Pieces = list[np.ndarray]
