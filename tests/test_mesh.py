@@ -18,7 +18,7 @@ from support import assert_close
 
 import seqjax
 from seqjax.__main__ import main
-from seqjax.tasks.runs import RunOptions
+from seqjax.tasks.options import RunOptions
 from seqjax.train import parallel
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 
 import mido
 import numpy as np
@@ -48,6 +49,35 @@ def test_midi_with_tempo_changes_drums_and_sloppy_notes(kind, tmp_path):
     assert notes(read_midi(path)) == [[60], [48, 60], [48], [48, 62]]
 
 
+def chunk(name, content):
+    return name + struct.pack(">I", len(content)) + content
+
+
+def midi(*tracks, extra=b""):
+    header = chunk(b"MThd", struct.pack(">3H", 1, len(tracks), 96))
+    return header + extra + b"".join(chunk(b"MTrk", bytes.fromhex(track)) for track in tracks)
+
+
+TWICE = "00903c40 603c00 303c40 303c00 00ff2f00"  # middle C for a beat, a rest, and for half a beat
+AS_SAVED = {
+    "running status": midi(TWICE),
+    "unknown chunk": midi(TWICE, extra=chunk(b"XFIH", b"abc")),
+    "RIFF": b"RIFF\x35\0\0\0RMIDdata\x29\0\0\0" + midi(TWICE),
+    "trailing bytes": midi(TWICE + "00") + b"\x1a" * 9,
+    "bad key and time code": midi("00ff590210ff 00ff54050070000000" + TWICE),
+    "other events": midi("00c005 00903c40 30ff080161 10f0027ef7 203c00 10d001 10e00040 10903c40 303c00"),
+    "releases in another track": midi("00903c40 81103c40", "60803c00 603c00"),
+    "pressed twice": midi("00903c40 003c40 603c00 303c40 303c00"),
+    "released twice": midi("00803c00" + TWICE),
+}
+
+
+@pytest.mark.parametrize("name", AS_SAVED)
+def test_midi_as_programs_save_it(name, tmp_path):
+    (tmp_path / "a.mid").write_bytes(AS_SAVED[name])
+    assert notes(read_midi(tmp_path / "a.mid")) == [[60], [60], [], [60]]
+
+
 def test_a_written_roll_reads_back(tmp_path):
     roll = np.random.default_rng(0).random((30, 88)) < 0.2
     roll[10:13] = False
@@ -63,6 +93,8 @@ def test_bad_files_are_named(tmp_path):
             read_midi(tmp_path / "a.mid")
         with pytest.raises(ValueError, match=r"a\.mid: expected a MATLAB file"):
             read_piano_rolls(tmp_path / "a.mid")
+    with pytest.raises(ValueError, match="1 to 256 steps"):
+        read_midi(tmp_path / "a.mid", steps_per_beat=480)
     with pytest.raises(ValueError, match="type 0 or 1"):
         read_midi(save(tmp_path / "b.mid", [on(60)], type=2))
     with pytest.raises(ValueError, match="may last 1,000,000 steps"):
@@ -93,6 +125,7 @@ def test_a_folder_of_scales_is_learned_and_continued(tmp_path, capsys):
         roll = np.eye(88, dtype=bool)[40 + (index + np.arange(40)) % 12]
         write_midi(tmp_path / f"midi/{index % 2}/{index}.{'MID' if index % 2 else 'midi'}", roll)
     (tmp_path / "midi/._0.mid").write_bytes(b"a Mac's notes on the file")
+    write_midi(tmp_path / "midi/.Trash/old.mid", np.eye(88))
     save(tmp_path / "midi/drums.mid", [on(36, channel=9)])
     assert [len(part) for part in music.read_pieces(str(tmp_path / "midi"), 2)] == [10, 1, 1]
     assert "drums.mid is left out" in capsys.readouterr().err

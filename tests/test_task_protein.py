@@ -48,6 +48,11 @@ def test_relatives_share_a_fold():
     assert np.bincount(folds).tolist() == [8] * 5
 
 
+def test_the_fold_that_validates_is_never_the_bulk():
+    first, *others = chains(6, 0)
+    assert (protein.assign_folds([*others, *[first] * 20]) == 0).sum() == 1
+
+
 def test_only_models_with_future_context_learn_the_next_residue(tmp_path, capsys, monkeypatch):
     def structure(chain):
         return "".join("h" if following < "M" else "e" for following in chain[1:]) + "_"

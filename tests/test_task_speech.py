@@ -1,5 +1,6 @@
 """`seqjax speech`."""
 
+import csv
 import json
 import os
 
@@ -88,6 +89,12 @@ def test_label_error_counts_edits_over_all_labels():
     assert speech.label_error(["to be or"], ["to bee or"], "words") == 1 / 3
 
 
+def test_a_table_keeps_text_as_text(tmp_path):
+    speech.write_table(tmp_path / "t", ["a\t\udce9", "b"], ['"so', "=1+1"], ["", "\u202e"])
+    rows = list(csv.reader((tmp_path / "t").read_text(encoding="utf-8").splitlines(), delimiter="\t"))
+    assert rows[1:] == [[r"a\t\udce9", '"so', ""], ["b", "'=1+1", r"\u202e"]]
+
+
 def test_steps_do_not_depend_on_the_volume():
     noise, usual = np.random.default_rng(0).normal(size=4_000), np.linspace(-3, 3, 40)
     loud, quiet = (
@@ -100,7 +107,7 @@ def test_fast_speech_always_keeps_a_step_for_each_label(run):
     fast = [Recording("", say("n" * (1 + i)), 8_000, transcript="aab" * 2 * (1 + i)) for i in range(10)]
     corpus, model = (
         speech_corpus.Corpus(fast, "characters", digits=False),
-        load_model(run / "recognizer.npz", speech.Recognizer),
+        load_model(run / "model.npz", speech.Recognizer),
     )
     model.stride = corpus.stride
     assert corpus.stride == 2

@@ -4,13 +4,16 @@ import json
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
+from flax import nnx
 
 from seqjax.__main__ import main
 from seqjax.data import read_conllu
-from seqjax.tasks import tag
+from seqjax.tasks import tag, tag_model
+from seqjax.tasks.options import saved_model
 from seqjax.train import load_model
 
 
@@ -118,6 +121,24 @@ def test_long_and_empty_input(tagger):
         tagger.tag(["ko abcs"])
 
 
+def test_a_sentence_of_10_000_words_needs_little_memory(tagger):
+    sentences = [[word for n in range(5_000) for word in ("ko", f"{n}다")], *[["ko", "abcs"]] * 200]
+    tracemalloc.start()
+    [batch] = tagger.encode(sentences).batches()
+    on_host, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    compiled = tag_model._likeliest.lower(*nnx.split(tagger), batch).compile()
+    assert on_host + compiled.memory_analysis().temp_size_in_bytes < 100e6
+    assert tagger.tag(sentences)[0] == ["AUX", "VERB"] * 5_000
+
+
+def test_an_unfinished_run_gives_its_only_model(tmp_path):
+    (tmp_path / "lstm.npz").touch()
+    assert saved_model(tmp_path) == tmp_path / "lstm.npz"
+    (tmp_path / "gru.npz").touch()
+    with pytest.raises(ValueError, match=r"got gru\.npz, lstm\.npz"):
+        saved_model(tmp_path)
+
+
 def test_training_batches_hold_each_word_once(tagger):
     batches = tagger.encode([["ko"] * length for length in (1, 48, 49, 2000)]).training_batches(
         np.random.default_rng(0)
@@ -133,7 +154,7 @@ def test_validation_set_aside_shares_no_sentence_with_training(trained, capsys):
     training, validation = tag.learning_sets({"train": sentences * 2, "test": sentences}, {})
     assert (len(training), len(validation)) == (54, 6)
     assert not set(training) & set(validation)
-    assert "27 of 30 test sentences are in --train" in capsys.readouterr().err
+    assert "27 of 30 test sentences are in the training data" in capsys.readouterr().err
 
 
 def test_a_run_folder_is_resumed_but_never_overwritten(trained, capsys):
@@ -166,7 +187,12 @@ def test_a_run_folder_is_resumed_but_never_overwritten(trained, capsys):
         ("tag --train one --epochs 0", "at least 1"),
         ("tag --train one --seed -1", "--seed"),
         ("tag --model one", "Give --test"),
-        ("tag --model one --test one --crf", "no --dev, --preset, --cell or --crf"),
+        ("tag --model one --test one --crf", "does not train, but got --crf"),
+        ("text --model one --epochs 2", "does not train, but got --epochs"),
+        ("music --model one --cell gru", "does not train, but got --cell"),
+        ("music --model .", "model.npz, got no .npz file"),
+        ("speech", "exactly one of --data, --model; got none"),
+        ("protein --train one --model one", "got --train and --model"),
         ("tag --model one --test one", "not a seqjax model"),
         ("cloze escape", "too little text"),
         ("cloze --fill whole", "a _ for each blank"),
@@ -180,7 +206,7 @@ def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path, monkeypatch, c
     (tmp_path / "escape").write_text("\x1b[2J")
     assert main(arguments.split()) == 1
     [line] = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Warning")]
-    assert re.match(f"seqjax (tag|cloze): .*{message}", line)
+    assert re.match(f"seqjax [a-z]+: .*{message}", line)
     assert len(list(tmp_path.iterdir())) == 3
 
 

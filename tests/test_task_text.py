@@ -1,13 +1,19 @@
 """`seqjax text`."""
 
+import gzip
+import io
 import json
+import sys
+import tracemalloc
 import unicodedata
 
 import numpy as np
 import pytest
 
 from seqjax.__main__ import main
+from seqjax.data import files
 from seqjax.tasks import text
+from seqjax.tasks.terminal import show
 
 WORDS = ["학교에", "도서관", "바다로", "친구와"]
 TEXT = "".join(f"{word}\n" for word in np.random.default_rng(0).choice(WORDS, size=2000))
@@ -33,6 +39,7 @@ def test_each_model_reaches_the_entropy_and_none_beats_it(run):
         assert ENTROPY - 0.01 < metrics[kind]["test"] < ENTROPY + 0.04
     assert metrics["test"] == metrics[metrics["chosen"]]["test"]
     assert metrics["markov"]["order"] == 1
+    assert (run / "model.npz").read_bytes() == (run / f"{metrics['chosen']}.npz").read_bytes()
 
 
 @pytest.mark.parametrize("model", ["markov.npz", "window.npz", "gru.npz"])
@@ -63,13 +70,48 @@ def test_the_test_text_is_the_last_tenth_and_is_never_trained_on():
     assert len(test[1:]) == 500
 
 
-def test_an_epoch_of_a_long_text_is_bounded():
-    assert sum(map(len, text.excerpts("ab" * 5 * text.EPOCH, seed=0))) == text.EPOCH
+def test_a_text_of_100_mb_needs_a_few_times_its_size(tmp_path, monkeypatch, capsys):
+    def first_epoch(kind, model, settings, recipe, training, *_):
+        assert sum(map(len, training(0))) == text.EPOCH
+        raise KeyboardInterrupt
+
+    (tmp_path / "text").write_bytes(b"All work and no play...\r\n" * 4_000_000)
+    monkeypatch.setattr(text, "learn", first_epoch)
+    monkeypatch.setattr(text, "MOST_COUNTED", 100_000)  # counting is slow while allocations are traced
+    monkeypatch.setattr(text, "Writer", lambda **_: None)
+    tracemalloc.start()
+    status = main(f"text --data {tmp_path / 'text'} --cell gru --out {tmp_path / 'run'}".split())
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    (tmp_path / "text").unlink()
+    assert status == 130
+    assert peak < 350e6
+    assert "10 of 10 test passages are in the training data" in capsys.readouterr().err
+
+
+def test_what_the_output_cannot_encode_is_spelt_out(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", newline=""))
+    show("é하")
+    assert sys.stdout.buffer.getvalue() == b"\xe9\\ud558\n"
+
+
+@pytest.mark.parametrize(("name", "pack"), [("text", bytes), ("text.gz", gzip.compress)])
+def test_the_size_limit_is_on_the_unpacked_text(name, pack, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LARGEST_TEXT", 5_000)
+    (tmp_path / name).write_bytes(pack(b"a" * 5_000))
+    assert len(text.read(str(tmp_path / name))) == 5_000
+    (tmp_path / name).write_bytes(pack(b"a" * 5_001))
+    with pytest.raises(ValueError, match="may have 5,000 bytes"):
+        text.read(str(tmp_path / name))
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "1,000 characters or more, got 0"), (b"a\n\xe9" * 900, "line 2: text must be UTF-8")],
+    [
+        (b"", "1,000 characters or more, got 0"),
+        (b"a\n\xe9" * 900, "line 2: text must be UTF-8"),
+        (b"a\0" * 900, "line 1: text must be UTF-8"),
+    ],
+    ids=["empty", "latin-1", "utf-16"],
 )
 def test_a_bad_file_gets_one_line(content, cause, tmp_path, capsys):
     (tmp_path / "bad.txt").write_bytes(content)

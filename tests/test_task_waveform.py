@@ -33,7 +33,7 @@ def run(tmp_path_factory):
 
 def test_it_beats_a_model_of_constant_variance(run):
     metrics = json.loads((run / "metrics.json").read_text(encoding="utf-8"))
-    assert metrics["best"] == "gru"
+    assert metrics["chosen"] == "gru"
     assert -60 < metrics["test"] == metrics["gru"]["test"] < metrics["autoregression"]["test"] - 10
 
 
@@ -55,7 +55,7 @@ def test_only_the_training_part_sets_the_scale(run):
 
 
 def test_the_score_weighs_every_step_alike(run):
-    model, sounds = load_model(run / "best.npz", Synthesizer), [resonance(35_020), np.zeros(50, np.float32)]
+    model, sounds = load_model(run / "model.npz", Synthesizer), [resonance(35_020), np.zeros(50, np.float32)]
     whole, long, short = (
         model.score(cut(s, model.mean, model.scale)) for s in (sounds, sounds[:1], sounds[1:])
     )

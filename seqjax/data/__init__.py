@@ -1,12 +1,20 @@
 """Readers, data sets, vocabularies and batching. NumPy only: nothing here imports JAX."""
 
-from seqjax.data.audio import Audio, read_audio, write_audio
+from seqjax.data.audio import Audio, audio_files, read_audio, write_audio
 from seqjax.data.batching import Bucket, Packing, bucket_batches, bucket_length, pack, pad
 from seqjax.data.conllu import Sentence, read_conllu, write_conllu
 from seqjax.data.datasets import DATASETS, dataset_files
-from seqjax.data.files import read_text, replacing
+from seqjax.data.files import files_below, read_text, replacing
 from seqjax.data.music import read_midi, read_piano_rolls, write_midi
 from seqjax.data.proteins import Protein, read_proteins
+from seqjax.data.recordings import (
+    Recording,
+    Splits,
+    read_fsdd,
+    read_recordings,
+    read_transcript,
+    split_recordings,
+)
 from seqjax.data.spectra import log_mel
 from seqjax.data.vocabulary import Vocabulary
 from seqjax.data.windows import Window, windows
@@ -17,22 +25,30 @@ __all__ = [
     "Bucket",
     "Packing",
     "Protein",
+    "Recording",
     "Sentence",
+    "Splits",
     "Vocabulary",
     "Window",
+    "audio_files",
     "bucket_batches",
     "bucket_length",
     "dataset_files",
+    "files_below",
     "log_mel",
     "pack",
     "pad",
     "read_audio",
     "read_conllu",
+    "read_fsdd",
     "read_midi",
     "read_piano_rolls",
     "read_proteins",
+    "read_recordings",
     "read_text",
+    "read_transcript",
     "replacing",
+    "split_recordings",
     "windows",
     "write_audio",
     "write_conllu",

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from seqjax.data.files import replacing
+from seqjax.data.files import files_below, replacing
 from seqjax.extras import require
 
 SUFFIXES = ".wav", ".flac", ".ogg", ".opus"
@@ -93,14 +93,7 @@ def audio_files(path: str | Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise FileNotFoundError(f"{path}: expected a sound file or a folder of them, but it does not exist.")
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in SUFFIXES
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
-    if not files:
+    if not (files := files_below(path, SUFFIXES)):
         raise ValueError(f"{path}: expected files that end in {', '.join(SUFFIXES)}, got none. Convert them.")
     return files
 

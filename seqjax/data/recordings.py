@@ -72,11 +72,8 @@ def read_transcript(sound: str | Path) -> str:
     for suffix in (".txt", ".TXT", ".Txt"):
         if (path := Path(sound).with_suffix(suffix)).is_file():
             text = unicodedata.normalize("NFC", " ".join(read_text(path).lower().split()))
-            if not text or "\0" in text:
-                raise ValueError(
-                    f"{path}: a transcript must be text in UTF-8, got {'NUL bytes' if text else 'none'}. "
-                    "Save what is said as UTF-8, or remove the recording."
-                )
+            if not text:
+                raise ValueError(f"{path}: the transcript is empty. Save what is said as UTF-8.")
             return text
     return ""
 

@@ -15,7 +15,8 @@ from flax import nnx
 from seqjax import heads, train
 from seqjax.data import Vocabulary, read_text
 from seqjax.tasks.cloze_model import BLANK, Filler
-from seqjax.tasks.runs import Run, RunOptions, saved_model
+from seqjax.tasks.options import RunOptions, saved_model
+from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import note, show
 
 ROWS, WINDOW, HOLES = 32, 60, 9  # a batch is windows of text, with 15% of each hidden
@@ -36,8 +37,6 @@ class Options(RunOptions):
     """A UTF-8 text in any language, plain or gzipped. By default the English help that ships with Python."""
     fill: str | None = None
     """Your own sentence to fill in. Each _ stands for one character."""
-    model: Path | None = None
-    """An earlier run's folder, or one of its .npz models: use it for --fill, without training."""
 
 
 def run(options: Options) -> None:
@@ -75,9 +74,8 @@ def compare(options: Options) -> None:
         models[name], result = learn(name, settings, ids[0], ids[1], options, folder)
         results[name] = {"test": accuracy(models[name], ids[2])} | result
 
-    best = max(results.values(), key=lambda result: result["validation"])
     filled = fill(options.fill, models) if options.fill else {}
-    folder.finish(test=best["test"], **results, fill=filled)
+    folder.choose(results, maximize=True, fill=filled)
     show("", "Masked characters guessed right, in paragraphs that neither model has seen:")
     show(*(f"  {name:<14} {result['test']:.1%}" for name, result in results.items()))
     show_examples(test, models)

@@ -11,11 +11,13 @@ import numpy as np
 from flax import nnx
 
 from seqjax import train
-from seqjax.data import DATASETS, dataset_files, read_midi, read_piano_rolls, write_midi
+from seqjax.data import files_below, read_midi, read_piano_rolls, write_midi
 from seqjax.data.music import KEYS
+from seqjax.extras import require
 from seqjax.tasks.music_model import Composer, note_log_odds
 from seqjax.tasks.next_step import Recipe, evaluate, learn
-from seqjax.tasks.runs import Run, TaskOptions, saved_model
+from seqjax.tasks.options import TaskOptions, named_files, saved_model
+from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import note, show
 
 STEPS_PER_BEAT = {"jsb": 1, "nottingham": 2, "musedata": 2, "piano-midi": 2}  # of the named data sets
@@ -46,22 +48,19 @@ class Options(TaskOptions):
     """The share of the training pieces to learn from."""
     length: int = 128
     """The number of steps to sample."""
-    model: Path | None = None
-    """An earlier run's folder, or one of its .npz models: sample from it, without training."""
 
     RECIPE: ClassVar[tuple[str, ...]] = (*TaskOptions.RECIPE, "steps_per_beat", "fraction")
 
 
 def run(options: Options) -> None:
-    if (options.data is None) == (options.model is None):
-        raise ValueError(f"Give either --data ({', '.join(STEPS_PER_BEAT)} or a folder) or --model.")
+    require("mido", extra="midi")  # before training, not when the sample is written
     if not (0 < options.fraction <= 1 and 0 < options.length <= LONGEST_SAMPLE):
         raise ValueError(
             f"--fraction must be above 0 and at most 1, and --length from 1 to {LONGEST_SAMPLE}; "
             f"got {options.fraction} and {options.length}."
         )
     if options.model:
-        composer = train.load_model(saved_model(options.model, "model"), Composer)
+        composer = train.load_model(saved_model(options.model), Composer)
         folder = Run("music", options, data=str(options.model))
         write_sample(composer, np.zeros((1, KEYS), bool), options, folder)
         folder.finish(test=None)
@@ -87,14 +86,12 @@ def compare(options: Options) -> None:
         model = Composer(**settings, rngs=nnx.Rngs(options.seed))
         model.output.bias = nnx.Param(jnp.asarray(note_log_odds(training)))
         result = learn(cell, model, settings, recipe, lambda _: training, validation, folder, options.seed)
-        models[cell], results[cell] = (model, settings), {"test": evaluate(model, test)} | result
+        models[cell], results[cell] = model, {"test": evaluate(model, test)} | result
 
-    best = min(results, key=lambda cell: results[cell]["validation"])
-    train.save_model(folder.path / "model.npz", *models[best])
-    folder.finish(test=results[best]["test"], validation=results[best]["validation"], chosen=best, **results)
+    chosen = folder.choose(results)
     show("", "Negative log-likelihood of the test pieces, in nats a step:")
     show(*(f"  {cell:<5} {r['test']:6.3f}  ({r['parameters']:,} parameters)" for cell, r in results.items()))
-    write_sample(models[best][0], validation[0][:OPENING], options, folder)
+    write_sample(models[chosen], validation[0][:OPENING], options, folder)
 
 
 def recipe_for(cell: str, options: Options, steps: int) -> Recipe:
@@ -122,19 +119,17 @@ def recipe_for(cell: str, options: Options, steps: int) -> Recipe:
 def read_pieces(source: str, steps_per_beat: int) -> tuple[Pieces, ...]:
     """The training, validation and test pieces. Of a folder's distinct pieces, a tenth each are held out."""
     if source in STEPS_PER_BEAT:
-        note(DATASETS[source].credit)
-        return read_piano_rolls(dataset_files(source)["rolls"])
+        return read_piano_rolls(named_files(source)["rolls"])
     if not Path(source).is_dir():
         raise ValueError(
             f"--data must be {', '.join(STEPS_PER_BEAT)} or a folder of MIDI files, got {source}."
         )
     distinct = {}
-    for path in sorted(Path(source).rglob("[!.]*")):
-        if path.suffix.lower() in (".mid", ".midi") and path.is_file():
-            if len(piece := read_midi(path, steps_per_beat=steps_per_beat)) > 1:
-                distinct[digest(piece)] = piece
-            else:
-                note(f"Warning: {path} is left out, as it has under two steps of pitched notes.")
+    for path in files_below(source, (".mid", ".midi", ".kar", ".rmi")):
+        if len(piece := read_midi(path, steps_per_beat=steps_per_beat)) > 1:
+            distinct[digest(piece)] = piece
+        else:
+            note(f"Warning: {path} is left out, as it has under two steps of pitched notes.")
     if len(distinct) < 3:
         raise ValueError(
             f"{source}: training, validation and test need three different .mid files, got {len(distinct)}. "

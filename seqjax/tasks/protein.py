@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from flax import nnx
 from scipy.cluster.hierarchy import DisjointSet
 
 from seqjax import heads, train
-from seqjax.data import DATASETS, Protein, dataset_files, pad, read_proteins
+from seqjax.data import Protein, pad, read_proteins
 from seqjax.data.proteins import STRUCTURES
+from seqjax.tasks.options import TaskOptions, named_files, saved_model
 from seqjax.tasks.protein_model import RESIDUES, Predictor
-from seqjax.tasks.runs import Run, TaskOptions, saved_model
-from seqjax.tasks.terminal import note, show
+from seqjax.tasks.runs import Run
+from seqjax.tasks.terminal import show, warn_if_seen
 
 PUBLISHED = {"train": 18_105, "test": 3_520}  # residues in the named data set, which has no checksums
 FOLDS, ROWS, WIDTH = 5, 8, 96
@@ -42,8 +43,8 @@ class Options(TaskOptions):
     """The proteins to score the models on."""
     sequence: str | None = None
     """A chain to predict the structure of, in one-letter codes."""
-    model: Path | None = None
-    """An earlier run's folder, or one of its .npz models: use it for --test or --sequence."""
+
+    SOURCES: ClassVar[tuple[str, ...]] = ("data", "train", "model")
 
 
 def run(options: Options) -> None:
@@ -58,7 +59,7 @@ def run(options: Options) -> None:
                 f"{files[split]}: expected {PUBLISHED[split]:,} residues, got {count:,}. Download it again."
             )
     if options.model:
-        predictor = train.load_model(saved_model(options.model, "model"), Predictor)
+        predictor = train.load_model(saved_model(options.model), Predictor)
         score = q3(predictor, splits["test"]) if "test" in splits else None
         if options.out:
             Run("protein", options, data=str(options.model)).finish(test=score)
@@ -66,28 +67,24 @@ def run(options: Options) -> None:
             show(f"test Q3 {score:.1%}")
     else:
         predictor = compare(splits["train"], splits.get("test"), options)
-    if options.sequence:
-        chain = "".join(options.sequence.split()).upper()
+    if chain := "".join((options.sequence or "").split()).upper():
         show("", chain, *predictor.predict([chain]))
 
 
 def choose_files(options: Options) -> dict[str, Path]:
-    given = [f"--{name}" for name in ("data", "train", "model") if getattr(options, name)]
-    if len(given) != 1 or options.data not in (None, "qian-sejnowski"):
-        got = " and ".join(given).replace("--data", f"--data {options.data}") or "none"
-        raise ValueError(f"Give exactly one of --data qian-sejnowski, --train and --model, got {got}.")
-    if options.model and not (options.test or options.sequence):
+    if options.data not in (None, "qian-sejnowski"):
+        raise ValueError(f"--data must be qian-sejnowski, got {options.data}. Give your own file as --train.")
+    if options.model and not (options.test or (options.sequence or "").strip()):
         raise ValueError("--model predicts without training. Give --test FILE or --sequence LETTERS.")
     if other := re.search(r"[^A-Za-z\s]", options.sequence or ""):
         raise ValueError(f"--sequence takes one letter for each amino acid, got {other[0]!r}. Remove it.")
-    named = dataset_files(options.data) if options.data else {}
-    if options.data:
-        note(DATASETS[options.data].credit)
+    named = named_files(options.data) if options.data else {}
     return named | {split: path for split in ("train", "test") if (path := getattr(options, split))}
 
 
 def compare(training: list[Protein], test: list[Protein] | None, options: Options) -> Predictor:
-    folds = assign_folds([protein.residues for protein in training])
+    folds, chains = assign_folds([p.residues for p in training]), {p.residues for p in training}
+    warn_if_seen([protein.residues in chains for protein in test or ()], "test proteins")
     folder = Run("protein", options, data=training)
     members = int(folds.max()) + 1 if options.preset == "best" else 1
     models = {}
@@ -97,16 +94,14 @@ def compare(training: list[Protein], test: list[Protein] | None, options: Option
         settings |= {"embedding_size": EMBEDDING_SIZE, "hidden_size": hidden_size, "dropout": DROPOUT}
         model = Predictor(**settings, rngs=nnx.Rngs(options.seed))
         result = learn(model, settings, training, folds, options, folder)
-        models[kind], results[kind] = (model, settings), {"test": q3(model, test) if test else None} | result
+        models[kind], results[kind] = model, {"test": q3(model, test) if test else None} | result
 
-    best = min(results, key=lambda kind: results[kind]["validation"])
-    train.save_model(folder.path / "model.npz", *models[best])
-    folder.finish(test=results[best]["test"], validation=results[best]["validation"], chosen=best, **results)
+    chosen = folder.choose(results)
     show("", "                validation loss   test Q3")
     for kind, result in results.items():
         score = "none" if result["test"] is None else f"{result['test']:.1%}"
-        show(f"  {kind:<13} {result['validation']:15.4f} {score:>9}{'  (chosen)' * (kind == best)}")
-    return models[best][0]
+        show(f"  {kind:<13} {result['validation']:15.4f} {score:>9}{'  (chosen)' * (kind == chosen)}")
+    return models[chosen]
 
 
 def assign_folds(chains: list[str]) -> np.ndarray:
@@ -131,6 +126,8 @@ def assign_folds(chains: list[str]) -> np.ndarray:
     for family in sorted(map(sorted, families.subsets()), key=len):
         folds[family] = fold = sizes.argmin()
         sizes[fold] += sum(len(chains[index]) for index in family)
+    if sizes[0] > sizes.sum() / 2:  # a single model never learns from fold 0, so it must not be the bulk
+        return (folds + 1) % (folds.max() + 1)
     return folds
 
 

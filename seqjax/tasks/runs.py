@@ -1,4 +1,4 @@
-"""What the tasks share: their common options, and the folder that holds a run."""
+"""The folder that holds a run."""
 
 import dataclasses
 import hashlib
@@ -8,61 +8,18 @@ import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import jax
 
 import seqjax
 from seqjax.data import read_text, replacing
 from seqjax.tasks.curves import draw_curves
+from seqjax.tasks.options import RunOptions
 from seqjax.tasks.terminal import note
 from seqjax.train.hosts import Hosts
 
 SETTINGS, METRICS, CURVES = "settings.json", "metrics.json", "curves.png"
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    out: Path | None = None
-    """A new or empty folder for the results. By default a new one under runs/."""
-    resume: bool = False
-    """Continue the run in --out from its last checkpoint. Repeat its other options."""
-    seed: int = 0
-    """Seeds the initial weights, the batches and dropout."""
-    epochs: int | None = None
-    """How long to train. By default it follows from the size of the data."""
-    mesh: int | Literal["all"] | None = None
-    """Share each batch among this many devices. By default one trains, or all with --processes."""
-    processes: int | Literal["auto"] | None = None
-    """Train on several hosts, with this command on each. auto asks the TPU slice, Slurm or Open MPI."""
-    process: int | None = None
-    """This host's number, from 0. Process 0 alone prints, and writes --out."""
-    coordinator: str | None = None
-    """ADDRESS:PORT of process 0, on a network that you trust."""
-
-    RECIPE: ClassVar[tuple[str, ...]] = ("seed", "epochs")  # the options that --resume must repeat
-
-    def check(self) -> None:
-        if not 0 <= self.seed < 2**31:
-            raise ValueError(f"--seed must be from 0 to {2**31 - 1}, got {self.seed}.")
-        if self.epochs is not None and self.epochs < 1:
-            raise ValueError(f"--epochs must be at least 1, got {self.epochs}.")
-        if self.resume and self.out is None:
-            raise ValueError("--resume needs the run to continue. Add --out with its folder.")
-        if isinstance(self.mesh, int) and self.processes is not None:
-            raise ValueError(f"--processes uses every host's devices, got --mesh {self.mesh}. Leave it out.")
-        if len({isinstance(self.processes, int), self.process is not None, self.coordinator is not None}) > 1:
-            raise ValueError("Give all of --processes N, --process and --coordinator, or --processes auto.")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TaskOptions(RunOptions):
-    preset: Literal["quick", "best"] = "quick"
-    """best trains a larger model for longer: up to 10 minutes on two cores."""
-    cell: Literal["tanh", "gru", "lstm"] | None = None
-    """The recurrent cell. By default the task's own choice, or all three where it compares them."""
-
-    RECIPE: ClassVar[tuple[str, ...]] = (*RunOptions.RECIPE, "preset", "cell")
 
 
 class Run:
@@ -128,6 +85,19 @@ class Run:
         save(model)  # a resumed run may have had no better epoch left
         return {"validation": history.validation[history.best_epoch], "history": dataclasses.asdict(history)}
 
+    def choose(self, results: Mapping[str, Any], *, maximize: bool = False, **metrics: Any) -> str:
+        """Keep the model with the best `"validation"` score, finish with its figures, and give its name."""
+        chosen = (max if maximize else min)(results, key=lambda name: results[name]["validation"])
+        self.keep(chosen)
+        headline = {split: results[chosen][split] for split in ("test", "validation")}
+        self.finish(**headline, chosen=chosen, **metrics, **results)
+        return chosen
+
+    def keep(self, name: str) -> None:
+        """Make `<name>.npz` the run's `model.npz`."""
+        with replacing(self.path / "model.npz") as file:
+            file.write((self.path / f"{name}.npz").read_bytes())
+
     def finish(self, *, test: float | None, **metrics: Any) -> None:
         """Write `metrics.json`, whose `"test"` is the headline figure, and the learning curves."""
         self._write(
@@ -152,11 +122,6 @@ class Run:
                     f"--resume needs the same {name} as the run in {self.path}, which had "
                     f"{earlier}, got {value}. Repeat its command, or choose another --out."
                 )
-
-
-def saved_model(path: Path, name: str) -> Path:
-    """The file that `--model` means: itself, or the model `name` in a run's folder."""
-    return path / f"{name}.npz" if path.is_dir() else path
 
 
 def _mesh(size: int | str | None) -> jax.sharding.Mesh | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import jax
 
-from seqjax.tasks.runs import RunOptions
+from seqjax.tasks.options import RunOptions
 from seqjax.train.hosts import HostError, Hosts, join_hosts
 
 

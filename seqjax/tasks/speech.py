@@ -1,6 +1,8 @@
 """`seqjax speech`: train a speech recogniser with CTC, or transcribe files with a saved one."""
 
+import csv
 import dataclasses
+import io
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,11 +15,19 @@ import tyro
 from flax import nnx
 
 from seqjax import heads, train
-from seqjax.data import replacing
-from seqjax.data.audio import audio_files, read_audio
-from seqjax.data.recordings import Recording, Splits, read_recordings, read_transcript, split_recordings
+from seqjax.data import (
+    Recording,
+    Splits,
+    audio_files,
+    read_audio,
+    read_recordings,
+    read_transcript,
+    replacing,
+    split_recordings,
+)
 from seqjax.extras import require
-from seqjax.tasks.runs import Run, saved_model
+from seqjax.tasks.options import saved_model
+from seqjax.tasks.runs import Run
 from seqjax.tasks.sounds import SoundOptions, fingerprint, fsdd
 from seqjax.tasks.speech_corpus import Batch, Corpus, check_learnable
 from seqjax.tasks.speech_inputs import spoken_strings
@@ -44,8 +54,8 @@ class Options(SoundOptions):
 
     def check(self) -> None:
         super().check()
-        if bool(self.model) != bool(self.files) or (self.model and self.hold_out):
-            raise ValueError("Train with --data, or transcribe with --model DIR FILE... and no --hold-out.")
+        if bool(self.model) != bool(self.files):
+            raise ValueError("Train with --data and no FILE, or transcribe with --model DIR FILE...")
         if self.data == "fsdd" and self.units == "words":
             raise ValueError("The transcripts of fsdd have one character for each digit. Leave out --units.")
 
@@ -71,11 +81,11 @@ def run(options: Options) -> None:
     names = {"test": f"test, {options.hold_out} alone" if options.hold_out else "test"}
     for name, score in ({"validation": metrics["validation"]} | scores).items():
         show(f"  {names.get(name, name.replace('_', ' ')):<22} {score:.2%}")
-    show(f"model: {folder.path / 'recognizer.npz'}")
+    show(f"model: {folder.path / 'model.npz'}")
 
 
 def transcribe_only(options: Options, path: Path) -> None:
-    recognizer = train.load_model(saved_model(path, "recognizer"), Recognizer)
+    recognizer = train.load_model(saved_model(path), Recognizer)
     files = [file for given in options.files for file in audio_files(given)]
     said, heard = [read_transcript(file) for file in files], []
     folder = Run("speech", options, data=str(path)) if options.out else None
@@ -142,7 +152,7 @@ def learn(splits: Splits, options: Options, folder: Run) -> tuple[Recognizer, di
     epochs = options.epochs or EPOCHS[options.preset]
     schedule = train.warmup_then_decay(LEARNING_RATES[cell], epochs * corpus.steps_per_epoch)
     return recognizer, folder.fit(
-        "recognizer",
+        "model",
         recognizer,
         settings,
         loss,
@@ -170,6 +180,10 @@ def label_error(said: Sequence[str], heard: Sequence[str], units: str) -> float:
 
 
 def write_table(path: Path, *columns: Sequence[str]) -> None:
-    rows = [("recording", "said", "heard"), *zip(*columns, strict=True)]
+    """A cell that a spreadsheet would take for a formula gets an apostrophe before it."""
+    table = io.StringIO()
+    writer = csv.writer(table, delimiter="\t", lineterminator="\n")
+    for row in [("recording", "said", "heard"), *zip(*columns, strict=True)]:
+        writer.writerow("'" * cell.startswith(tuple("=+-@")) + printable(cell) for cell in row)
     with replacing(path) as file:
-        file.write("".join("\t".join(map(printable, row)) + "\n" for row in rows).encode(errors="replace"))
+        file.write(table.getvalue().encode())

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from seqjax.data import Bucket, Vocabulary, pad
-from seqjax.data.recordings import Recording
+from seqjax.data import Bucket, Recording, Vocabulary, pad
 from seqjax.tasks import speech_inputs as inputs
 from seqjax.tasks.speech_model import ROWS, Recognizer, spectra_of, split_units
 

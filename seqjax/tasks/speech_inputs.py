@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seqjax.data.recordings import Recording
+from seqjax.data import Recording
 
 BANDS = 40
 DEPTH, SPEECH_DEPTH = 18.0, 9.0  # nats below the loudest band: where silence starts, and where speech ends

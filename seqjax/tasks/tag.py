@@ -13,11 +13,12 @@ import optax
 from flax import nnx
 
 from seqjax import train
-from seqjax.data import DATASETS, Sentence, Vocabulary, dataset_files, read_conllu, write_conllu
-from seqjax.tasks.runs import Run, TaskOptions, saved_model
+from seqjax.data import Sentence, Vocabulary, read_conllu, write_conllu
+from seqjax.tasks.options import TaskOptions, named_files, saved_model
+from seqjax.tasks.runs import Run
 from seqjax.tasks.tag_corpus import Batch, vocabularies
 from seqjax.tasks.tag_model import Tagger, loss
-from seqjax.tasks.terminal import note, show
+from seqjax.tasks.terminal import show, warn_if_seen
 
 LEARNING_RATE, WEIGHT_DECAY, MOST_FINE_TAGS = 1e-2, 0.15, 128
 SIZES = {
@@ -43,12 +44,11 @@ class Options(TaskOptions):
     """The file that chooses the best epoch. By default a tenth of --train is set aside."""
     test: Path | None = None
     """The file to tag. It needs no labels."""
-    model: Path | None = None
-    """An earlier run's folder, or its tagger.npz: tag --test with it, without training."""
     crf: bool = False
     """Choose a sentence's tags together, with a linear-chain CRF."""
 
     RECIPE: ClassVar[tuple[str, ...]] = (*TaskOptions.RECIPE, "crf")
+    SOURCES: ClassVar[tuple[str, ...]] = ("data", "train", "model")
 
 
 def run(options: Options) -> None:
@@ -56,15 +56,16 @@ def run(options: Options) -> None:
     splits = {split: read_conllu(path) for split, path in files.items()}  # a bad file fails before training
     metrics: dict[str, Any] = {}
     if options.model:
-        tagger = train.load_model(saved_model(options.model, "tagger"), Tagger)
+        tagger = train.load_model(saved_model(options.model), Tagger)
         folder = Run("tag", options, data=str(options.model))
     else:
         training, validation = learning_sets(splits, files)
         data = [[(s.words, s.tags, s.fine_tags) for s in part] for part in (training, validation)]
         folder = Run("tag", options, data)
         tagger, metrics = learn(training, validation, options, folder)
+        folder.keep("tagger")
         show(f"validation accuracy  {metrics['validation']:.2%}")
-        show(f"model                {folder.path / 'tagger.npz'}")
+        show(f"model                {folder.path / 'model.npz'}")
     score = tag_file(tagger, splits["test"], folder.path / "test.conllu") if "test" in splits else None
     folder.finish(test=score, **metrics)
 
@@ -80,19 +81,9 @@ def tag_file(tagger: Tagger, sentences: list[Sentence], path: Path) -> float | N
 
 
 def choose_files(options: Options) -> dict[str, Path]:
-    given = [f"--{name}" for name in ("data", "train", "model") if getattr(options, name)]
-    if len(given) != 1:
-        raise ValueError(
-            f"Give exactly one of --data, --train and --model, got {' and '.join(given) or 'none'}."
-        )
-    trains = options.dev or options.preset != "quick" or options.cell or options.crf
-    if options.model and (trains or not options.test):
-        raise ValueError(
-            "--model tags a file without training. Give --test FILE, and no --dev, --preset, --cell or --crf."
-        )
-    named = dataset_files(options.data) if options.data else {}
-    if options.data:
-        note(DATASETS[options.data].credit)
+    if options.model and (options.dev or not options.test):
+        raise ValueError("--model tags a file without training. Give --test FILE, and no --dev.")
+    named = named_files(options.data) if options.data else {}
     return named | {split: path for split in ("train", "dev", "test") if (path := getattr(options, split))}
 
 
@@ -120,8 +111,7 @@ def learning_sets(
 
     seen = {sentence.words for sentence in training}
     for split, sentences in (("validation", validation), ("test", labelled.get("test", []))):
-        if (shared := sum(sentence.words in seen for sentence in sentences)) > len(sentences) / 5:
-            note(f"Warning: {shared} of {len(sentences)} {split} sentences are in --train too.")
+        warn_if_seen([sentence.words in seen for sentence in sentences], f"{split} sentences")
     return training, validation
 
 

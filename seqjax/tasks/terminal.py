@@ -2,8 +2,10 @@
 
 import re
 import sys
+from collections.abc import Sequence
 
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# Controls; line separators and overrides of direction; bytes of a file name that were not UTF-8.
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -16,10 +18,17 @@ def printable(text: str) -> str:
 
 
 def show(*lines: str) -> None:
-    """Print results."""
-    print("\n".join(map(printable, lines)), flush=True)
+    """Print results. What the output's encoding lacks is spelt out."""
+    text, encoding = "\n".join(map(printable, lines)), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def note(line: str) -> None:
     """Print a remark, apart from the results."""
     print(printable(line), file=sys.stderr)
+
+
+def warn_if_seen(seen: Sequence[bool], what: str) -> None:
+    """`seen` says of each held-out item whether training has it too."""
+    if sum(seen) > len(seen) / 5:
+        note(f"Warning: {sum(seen)} of {len(seen)} {what} are in the training data too, so scores flatter.")

@@ -10,14 +10,16 @@ import numpy as np
 from flax import nnx
 
 from seqjax import nn, train
-from seqjax.data import DATASETS, Vocabulary, dataset_files, read_text, replacing
+from seqjax.data import Vocabulary, read_text, replacing
 from seqjax.tasks.next_step import Recipe, evaluate, learn
-from seqjax.tasks.runs import Run, TaskOptions, saved_model
-from seqjax.tasks.terminal import note, show
+from seqjax.tasks.options import TaskOptions, named_files, saved_model
+from seqjax.tasks.runs import Run
+from seqjax.tasks.terminal import note, show, warn_if_seen
 from seqjax.tasks.text_model import Writer
 
-SHORTEST, LARGEST_FILE, MOST_HELD_OUT = 1_000, 2**30, 200_000  # characters, bytes, characters
+SHORTEST, MOST_HELD_OUT, MOST_COUNTED = 1_000, 200_000, 10_000_000  # characters; the last for the vocabulary
 EPOCH, EXCERPTS = 1_000_000, 50  # of a longer text, an epoch reads this many characters, in this many pieces
+PASSAGES, PASSAGE = 10, 200  # so many held-out passages, of this length, are looked for in the training text
 MARKOV_ORDERS, LONGEST_SAMPLE = range(1, 8), 100_000
 
 QUICK = Recipe(model={}, rows=32, width=64, epochs=3, learning_rate=1e-2, weight_decay=0.05)
@@ -50,20 +52,16 @@ class Options(TaskOptions):
     """The number of characters to sample."""
     temperature: float = 0.8
     """Below 1 the sample is safer, and above 1 wilder."""
-    model: Path | None = None
-    """An earlier run's folder, or one of its .npz models: sample from it, without training."""
 
 
 def run(options: Options) -> None:
-    if (options.data is None) == (options.model is None):
-        raise ValueError("Give either --data (tinyshakespeare or a text file) or --model.")
     if not (0 < options.length <= LONGEST_SAMPLE and 0 <= options.temperature < np.inf):
         raise ValueError(
             f"--length must be from 1 to {LONGEST_SAMPLE}, and --temperature at least 0; "
             f"got {options.length} and {options.temperature}."
         )
     if options.model:
-        writer = train.load_model(saved_model(options.model, "model"), Writer)
+        writer = train.load_model(saved_model(options.model), Writer)
         folder = Run("text", options, data=str(options.model)) if options.out else None
         write_sample(writer, options, folder)
         if folder:
@@ -74,10 +72,13 @@ def run(options: Options) -> None:
 
 def compare(options: Options) -> None:
     text, held_out, test_text = split(read(str(options.data)))
+    for name, part in (("validation", held_out), ("test", test_text)):
+        starts = np.linspace(0, max(len(part) - PASSAGE, 0), PASSAGES, dtype=int)
+        warn_if_seen([part[start : start + PASSAGE] in text for start in starts], f"{name} passages")
     folder = Run(
         "text", options, data=[hashlib.sha256(part.encode()).hexdigest() for part in (text, held_out)]
     )
-    characters = Vocabulary.build(text, max_size=4_000)
+    characters = Vocabulary.build("".join(excerpts(text, seed=0, most=MOST_COUNTED)), max_size=4_000)
     validation, test = [characters.encode(held_out)], [characters.encode(test_text)]
 
     def training(seed: int) -> list[np.ndarray]:
@@ -98,27 +99,20 @@ def compare(options: Options) -> None:
             settings |= recipe.model
             model = Writer(**settings, rngs=nnx.Rngs(options.seed))
             result = learn(kind, model, settings, recipe, training, validation, folder, options.seed)
-        models[kind], results[kind] = (model, settings), {"test": evaluate(model, test)} | result
+        models[kind], results[kind] = model, {"test": evaluate(model, test)} | result
 
-    best = min(results, key=lambda kind: results[kind]["validation"])
-    train.save_model(folder.path / "model.npz", *models[best])
-    folder.finish(test=results[best]["test"], validation=results[best]["validation"], chosen=best, **results)
+    chosen = folder.choose(results)
     show("", "Negative log-likelihood of the end of the text, in nats a character:")
     show(
         *(f"  {kind:<7} {r['test']:.3f}  ({r['parameters']:,} parameters)" for kind, r in results.items()), ""
     )
-    write_sample(models[best][0], options, folder)
+    write_sample(models[chosen], options, folder)
 
 
 def read(source: str) -> str:
-    path = Path(source)
-    if source == "tinyshakespeare":
-        path = dataset_files(source)["text"]
-        note(DATASETS[source].credit)
+    path = named_files(source)["text"] if source == "tinyshakespeare" else Path(source)
     if not path.is_file():
         raise ValueError(f"--data must be tinyshakespeare or a text file, got {source}.")
-    if (size := path.stat().st_size) > LARGEST_FILE:
-        raise ValueError(f"{path}: a text may have {LARGEST_FILE:,} bytes, got {size:,}. Give a part of it.")
     if len(text := unicodedata.normalize("NFC", read_text(path))) < SHORTEST:
         raise ValueError(
             f"{path}: a text needs {SHORTEST:,} characters or more, got {len(text)}. Give some pages."
@@ -132,10 +126,10 @@ def split(text: str) -> tuple[str, str, str]:
     return text[start:end], text[:start], text[end - 1 :]
 
 
-def excerpts(text: str, seed: int) -> list[str]:
-    if len(text) <= EPOCH:
+def excerpts(text: str, seed: int, most: int = EPOCH) -> list[str]:
+    if len(text) <= most:
         return [text]
-    size = EPOCH // EXCERPTS
+    size = most // EXCERPTS
     chosen = np.random.default_rng(seed).choice(len(text) // size, EXCERPTS, replace=False)
     return [text[size * index : size * (index + 1)] for index in chosen]
 

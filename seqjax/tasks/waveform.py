@@ -9,9 +9,10 @@ import optax
 from flax import nnx
 
 from seqjax import train
-from seqjax.data.audio import FINEST_STEP, write_audio
-from seqjax.data.recordings import Recording, Splits, read_recordings, split_recordings
-from seqjax.tasks.runs import Run, saved_model
+from seqjax.data import Recording, Splits, read_recordings, split_recordings, write_audio
+from seqjax.data.audio import FINEST_STEP
+from seqjax.tasks.options import saved_model
+from seqjax.tasks.runs import Run
 from seqjax.tasks.sounds import SoundOptions, fingerprint, fsdd
 from seqjax.tasks.terminal import show
 from seqjax.tasks.waveform_model import AHEAD, CONTEXT, ROWS, Sequences, Synthesizer, autoregression, cut
@@ -39,7 +40,7 @@ class Options(SoundOptions):
 
 def run(options: Options) -> None:
     if options.model:
-        model = train.load_model(saved_model(options.model, options.cell or "best"), Synthesizer)
+        model = train.load_model(saved_model(options.model), Synthesizer)
         folder = Run("waveform", options, data=str(options.model))
         folder.finish(test=None)
     else:
@@ -78,21 +79,19 @@ def compare(splits: Splits, options: Options, folder: Run) -> Synthesizer:
     sound = describe(splits.training)
     training, validation, test = (cut([r.samples for r in s], sound["mean"], sound["scale"]) for s in splits)
     validation, test = thinned(validation, MOST_VALIDATION), thinned(test, MOST_TEST)
-    models, settings, results = {}, {}, {}
+    models, results = {}, {}
     for cell in [options.cell] if options.cell else HIDDEN_SIZES:
-        settings[cell] = {"cell": cell, "hidden_size": HIDDEN_SIZES[cell], **sound}
-        models[cell], result = learn(settings[cell], training, validation, options, folder)
+        settings = {"cell": cell, "hidden_size": HIDDEN_SIZES[cell], **sound}
+        models[cell], result = learn(settings, training, validation, options, folder)
         results[cell] = {"test": models[cell].score(test)} | result
 
-    best = min(results, key=lambda cell: results[cell]["validation"])
-    train.save_model(folder.path / "best.npz", models[best], settings[best])
-    linear = autoregression(thinned(training, MOST_FITTED), test, validation)
-    results = {"autoregression": {"test": linear[0], "validation": linear[1]}} | results
-    headline = results[best]
-    folder.finish(test=headline["test"], validation=headline["validation"], best=best, unit=UNIT, **results)
+    scores = autoregression(thinned(training, MOST_FITTED), test, validation)
+    linear = {"autoregression": {"test": scores[0], "validation": scores[1]}}
+    chosen = folder.choose(results, maximize=False, unit=UNIT, **linear)
+    results = linear | results
     show("", f"Negative log-likelihood, in {UNIT}:", f"  {'':<14} {'validation':>10} {'test':>8}")
     show(*(f"  {name:<14} {r['validation']:>10.3f} {r['test']:>8.3f}" for name, r in results.items()))
-    return models[best]
+    return models[chosen]
 
 
 def describe(recordings: list[Recording]) -> dict[str, Any]:

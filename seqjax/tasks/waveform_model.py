@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from seqjax import decode
+from seqjax import decode, nn
 from seqjax.data import pad
-from seqjax.nn.heads import GaussianMixture
 from seqjax.tasks.layers import recurrent
 
 CONTEXT, AHEAD, COMPONENTS = 20, 10, 20  # a step reads 20 samples and predicts the next 10, with 20 Gaussians
@@ -60,7 +59,7 @@ class Synthesizer(nnx.Module):
     ) -> None:
         self.rate, self.mean, self.scale = rate, mean, scale
         self.layer = recurrent(cell, CONTEXT, hidden_size, chung=True, rngs=rngs)
-        self.head = GaussianMixture(hidden_size, AHEAD, COMPONENTS, rngs=rngs)
+        self.head = nn.GaussianMixture(hidden_size, AHEAD, COMPONENTS, rngs=rngs)
         # Speech spans 60 dB, so the Gaussians start at 0 with widths that span as much.
         widths = jnp.linspace(-6, 1, COMPONENTS).repeat(AHEAD)
         linear: Any = self.head.linear
