@@ -2,6 +2,8 @@
 
 import functools
 import re
+import runpy
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,6 +19,20 @@ CELLS = {
     "gru": seqjax.GRUCell.init,
     "reset-before-gru": functools.partial(seqjax.GRUCell.init, reset_after=False),
 }
+
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples(page, fence="python"):
+    """A page's code. That in `py` fences needs a trained model, so its task's tests run it."""
+    return "\n".join(re.findall(rf"```{fence}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S))
+
+
+def run_script(code):
+    """Runs `code` in the current folder, and gives its variables."""
+    Path("example.py").write_text(code, encoding="utf-8")
+    return runpy.run_path("example.py")
 
 
 def noise(*shape, seed=0):

@@ -1,32 +1,16 @@
 """The examples in the README and the manual run as they stand."""
 
-import re
-import runpy
-from pathlib import Path
-
 import pytest
+from support import ROOT, examples, run_script
 
-ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    def run_blocks(blocks):
-        monkeypatch.chdir(tmp_path)
-        Path("example.py").write_text("\n".join(blocks), encoding="utf-8")
-        return runpy.run_path("example.py")
-
-    return run_blocks
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert any(not name.startswith("__") for name in run_script(examples(page)))
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)],
-    ids=lambda page: page.stem,
-)
-def test_page(page, run):
-    assert any(not name.startswith("__") for name in run(examples(page)))
+def test_no_other_page_has_examples_that_this_file_skips():
+    assert {page.stem for page in PAGES if examples(page, "py")} == {"tasks", "audio"}

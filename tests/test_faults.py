@@ -91,7 +91,7 @@ def test_ctrl_c_keeps_the_best_model_and_the_last_epoch(task, tmp_path, monkeypa
     def interrupt(epoch):
         written.append(os.listdir(tmp_path / "checkpoints/model"))
         if epoch == 3:
-            signal.raise_signal(signal.SIGINT)
+            signal.default_int_handler(signal.SIGINT, None)  # a background job would ignore the signal
 
     written, resumed = [], []
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 1e9)

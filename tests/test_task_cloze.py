@@ -52,6 +52,11 @@ def test_the_model_cannot_see_what_a_hole_hides(run):
     np.testing.assert_array_equal(*(model.guess(np.array([[1, hidden, 2]]), holes) for hidden in (3, 4)))
 
 
+def test_a_long_text_is_sampled(monkeypatch):
+    monkeypatch.setattr(cloze, "MOST_TRAINING", 3_500)
+    assert sum(map(len, cloze.split("\n".join(LINES))[0])) == 3_500
+
+
 def test_no_held_out_paragraph_occurs_in_training():
     training, validation, test = cloze.split(cloze.python_help())
     seen = "\n".join(training)

@@ -3,10 +3,12 @@
 import csv
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
 import soundfile
+from support import examples, run_script
 
 from seqjax.__main__ import main
 from seqjax.data.audio import write_audio
@@ -41,6 +43,13 @@ def run(tmp_path_factory):
     arguments = ["--data", folder / "data", "--out", folder / "run", "--epochs", 4, "--hold-out", "high"]
     assert main(["speech", *map(str, arguments)]) == 0
     return folder / "run"
+
+
+def test_the_manuals_example(run, tmp_path, monkeypatch):
+    shutil.copytree(run, tmp_path / "runs/digits")
+    monkeypatch.chdir(tmp_path)
+    write_audio("call.wav", say("né하"), 8_000)
+    assert run_script(examples("docs/audio.md", "py"))["heard"] == ["né하"]
 
 
 def test_it_learns_a_folder_and_scores_the_speaker_held_out(run):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -9,6 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from flax import nnx
+from support import examples, run_script
 
 from seqjax.__main__ import main
 from seqjax.data import read_conllu
@@ -65,6 +67,12 @@ def test_it_learns_spelling_and_right_context(trained):
     folder, _ = trained
     assert metrics(folder / "run")["test"] == 1
     assert (folder / "run/test.conllu").read_bytes() == (folder / "test").read_bytes()
+
+
+def test_the_manuals_example(trained, tagger, tmp_path, monkeypatch):
+    shutil.copytree(trained[0] / "run", tmp_path / "runs/mine")
+    monkeypatch.chdir(tmp_path)
+    assert run_script(examples("docs/tasks.md", "py"))["tags"] == tagger.tag([["It", "works", "."]])
 
 
 def test_a_saved_tagger_labels_a_file_without_labels(trained, tmp_path, monkeypatch):

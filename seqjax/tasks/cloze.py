@@ -24,6 +24,7 @@ EPOCHS, LEARNING_RATE = 8, 1e-2
 STEPS_PER_EPOCH = 40, 150  # at least and at most; between them, an epoch reads as much as the text holds
 ENOUGH_PARAGRAPHS = 10  # with fewer, lines serve as paragraphs, and then sentences
 MOST_HELD_OUT = 50_000  # characters, for validation and again for the test
+MOST_TRAINING = 20_000_000  # characters, about ten times what the default epochs read
 LONGEST_FILL = 2_000
 
 Batch = tuple[np.ndarray, np.ndarray]  # character ids [rows, WINDOW], and the positions to hide [rows, HOLES]
@@ -99,7 +100,7 @@ def split(text: str, source: Path | None = None) -> tuple[list[str], list[str], 
     shuffled = sorted(paragraphs, key=lambda paragraph: (zlib.crc32(paragraph.encode()), paragraph))
     size = sum(map(len, shuffled))
     each = max(1, min(len(shuffled) // 10, MOST_HELD_OUT * len(shuffled) // max(size, 1)))
-    training = shuffled[2 * each :]
+    training = shuffled[2 * each : 2 * each + max(1, MOST_TRAINING * len(shuffled) // max(size, 1))]
     seen = "\n".join(training)
     validation, test = ([p for p in shuffled[start : start + each] if p not in seen] for start in (0, each))
     if len(seen) < WINDOW or not (validation and test):

@@ -1,5 +1,6 @@
 """Training progress on standard error: a live bar on a terminal, and a line an epoch in a log."""
 
+import importlib.util
 from collections.abc import Iterable, Iterator
 from operator import length_hint
 from typing import Any
@@ -14,7 +15,8 @@ class Progress:
     def __init__(self, title: bool | str, epochs: int) -> None:
         self._title, self._epochs = title if isinstance(title, str) else "training", epochs
         self._console = rich.console.Console(stderr=True, quiet=not title, markup=False, highlight=False)
-        self._live = bool(title) and (self._console.is_terminal or self._console.is_jupyter)
+        has_widgets = self._console.is_jupyter and importlib.util.find_spec("ipywidgets")
+        self._live = bool(title and (self._console.is_terminal or has_widgets))
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
