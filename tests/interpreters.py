@@ -6,7 +6,6 @@ The GPU interpreter gives each warpgroup a thread that blocks, so it needs `PJRT
 import collections
 import sys
 import threading
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -36,16 +35,20 @@ CASES = {
 def through(back_end, fun, *args):
     """Runs `fun` with `back_end` traced in place of each loop: no interpreter can start in a lowering."""
 
+    loops = []
+
     def bind(eqn, values):
         if eqn.primitive.name != "seqjax_loop":
             return internals.bind(eqn, values)
-        loop = eqn.params["loop"]
+        loops.append(loop := eqn.params["loop"])
         return flat(back_end.run(loop, values[0], regroup(values[1:], loop.step.inputs)))
 
     closed = jax.make_jaxpr(fun)(*args)
-    with mock.patch.object(jaxprs, "bind", bind):
-        run = jax.jit(lambda *leaves: jaxprs.call(closed.jaxpr, [*closed.consts, *leaves], ["jit"]))
-        return run(*jax.tree.leaves(args))
+    results = jax.jit(lambda *leaves: jaxprs.call_closed(closed, leaves, ["jit"], bind))(
+        *jax.tree.leaves(args)
+    )
+    assert len(loops) == 2, "the loop and its gradient must both reach the kernel"
+    return results
 
 
 def gpu_interpreter():

@@ -31,10 +31,7 @@ def evaluate(
     for eqn in eqns:
         args = [read(atom) for atom in eqn.invars]
         if eqn.primitive.name in inline:
-            inner = called_jaxpr(eqn)
-            results: Sequence[Any] = call(
-                getattr(inner, "jaxpr", inner), [*getattr(inner, "consts", ()), *args], inline, bind
-            )
+            results: Sequence[Any] = call_closed(called_jaxpr(eqn), args, inline, bind)
         else:
             results = bind(eqn, args)
         values.update(zip(eqn.outvars, results, strict=True))
@@ -45,6 +42,13 @@ def call(jaxpr: Any, args: Sequence[Any], inline: Collection[str] = (), bind: Bi
     """Runs a jaxpr on its constants and arguments."""
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
     return evaluate(jaxpr.eqns, known, jaxpr.outvars, inline, bind)
+
+
+def call_closed(
+    closed: Any, args: Sequence[Any], inline: Collection[str] = (), bind: Bind = bind
+) -> list[Any]:
+    """`call` for a jaxpr that holds its constants, or has none."""
+    return call(getattr(closed, "jaxpr", closed), [*getattr(closed, "consts", ()), *args], inline, bind)
 
 
 def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], inline: Collection[str]) -> Any:
