@@ -53,6 +53,12 @@ def test_linen_cells_match(name):
     assert_same(from_flax(rnn.cell, variables["params"]["cell"]), model)
 
 
+def test_a_reversed_model_tells_apart_segment_ids_that_differ_in_their_high_bits():
+    model = from_flax(nnx.RNN(nnx_cell("SimpleCell"), reverse=True, keep_order=True))
+    ids = np.cumsum(X[..., 0] > 0, 1)
+    assert_close(run(model, segment_ids=ids << 32), run(model, segment_ids=ids))
+
+
 def test_bidirectional_layers_match_with_any_activation_and_merge():
     cells = nnx_cell("GRUCell", gate_fn=nnx.hard_sigmoid, activation_fn=nnx.gelu), nnx_cell("SimpleCell")
     layer = nnx.Bidirectional(*map(nnx.RNN, cells), merge_fn=jnp.maximum)

@@ -63,13 +63,12 @@ class Converted(Recurrent):
             return super().__call__(x, **options)
         padding = {name: options.pop(name, None) for name in ("lengths", "mask", "segment_ids")}
         layout = layout_for(self.cells[0], x, **padding, time_major=self.time_major)
-        real, ids = layout.real_steps(), padding["segment_ids"]
 
         def flipped(tree: Any) -> Any:
-            return jax.tree.map(lambda a: jnp.flip(a, 0 if self.time_major else layout.batch_ndim), tree)
+            return jax.tree.map(lambda a: jnp.flip(a, layout.time_axis), tree)
 
-        options["mask"] = None if real is None else flipped(layout.from_steps(real))
-        options["segment_ids"] = None if ids is None else flipped(jnp.asarray(ids))
+        options["mask"] = flipped(layout.from_steps(layout.real_steps()))
+        options["segment_ids"] = flipped(layout.segment_ids)
         results = super().__call__(flipped(x), **options)
         return (results[0], *flipped(results[1:])) if options.get("return_carry") else flipped(results)
 
