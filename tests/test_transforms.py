@@ -218,6 +218,27 @@ def test_a_sharded_batch_with_closed_over_weights_keeps_the_kernel(kind, rows):
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(("kind", "where"), [(AxisType.Auto, "weights"), (AxisType.Explicit, "carry")])
+def test_a_sharded_batch_with_a_loop_that_the_kernel_never_sees(kind, where):
+    mesh, _, (_, xs, _) = sharded(kind, (4,))
+
+    def squared(place, w):
+        return jax.lax.fori_loop(0, 1, lambda _, w: w * w, w) if place == where else w * w
+
+    def loss(implementation, w, xs):
+        def step(h, x):
+            return (jnp.tanh(h @ squared("weights", w) + x),) * 2
+
+        step.initial_carry = lambda x: x @ squared("carry", w)
+        return seqjax.scan(step, None, xs, implementation=implementation)[0].sum()
+
+    run = jax.jit(jax.grad(loss, 1), static_argnums=0)
+    want = run("scan", w := noise(2, 2), arguments()[1])
+    with jax.set_mesh(mesh):
+        assert_close(run(None, jax.device_put(w, jax.P()), xs), want)
+
+
+@pytest.mark.usefixtures("on_cpu")
 def test_a_vmap_that_takes_the_axis_of_an_auto_mesh():
     mesh, (cell, xs, lengths) = sharded(AxisType.Auto, (2,))[0], arguments()
     each = jax.vmap(functools.partial(scanned, None, cell), spmd_axis_name="data")

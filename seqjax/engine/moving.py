@@ -1,7 +1,7 @@
 """Moves traced code from a mesh into a `shard_map` over it, where its values have other types.
 
 Tracing the user's function again would not do: `shard_map` refuses one that closes over explicitly sharded
-arrays. So the equations are bound anew, and the three kinds of call that the engine accepts are rebuilt.
+arrays. So the equations are bound anew, and three kinds of call are rebuilt.
 """
 
 import functools
@@ -14,6 +14,17 @@ from seqjax.engine import internals, jaxprs
 from seqjax.engine.closure import Closure, close
 from seqjax.engine.internals import Equation
 from seqjax.engine.step import avals
+
+REBUILT = "jit", internals.CHECKPOINT, "custom_jvp_call"
+
+
+def can_move(jaxpr: Any) -> bool:
+    """Whether it holds no other call, such as a loop or a `custom_vjp`. Those keep their own mesh's types."""
+    return all(
+        eqn.primitive.name in REBUILT and can_move(inner)
+        for eqn in jaxpr.eqns
+        for inner in internals.jaxprs_in_params(eqn.params)
+    )
 
 
 def moved(closure: Closure, axes: frozenset[Any]) -> Closure:
@@ -33,7 +44,7 @@ def _whole(sharding: jax.NamedSharding) -> jax.NamedSharding:
 
 
 def _call(closed: Any, *args: Any) -> list[Any]:
-    return jaxprs.call(getattr(closed, "jaxpr", closed), [*getattr(closed, "consts", ()), *args], bind=_bind)
+    return jaxprs.call_closed(closed, args, bind=_bind)
 
 
 def _bind(eqn: Equation, args: Sequence[Any]) -> Sequence[Any]:

@@ -18,7 +18,11 @@ from seqjax.sequence.layout import Layout
 from seqjax.sequence.tracing import Direction, cast, trace_direction
 
 IMPLEMENTATIONS = ("scan", "xla", "fused")
-NO_SPLIT = engine.Choice("scan", "on an explicit mesh, nothing but the batch axes of xs may be sharded")
+NO_SPLIT = engine.Choice(
+    "scan",
+    "on an explicit mesh, nothing but the batch axes of xs may be sharded, and neither the step nor its "
+    "initial carry may hold control flow, a solver or a `custom_vjp`",
+)
 
 
 class Options(NamedTuple):

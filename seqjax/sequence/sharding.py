@@ -71,8 +71,12 @@ def is_explicit(mesh: AbstractMesh | None) -> bool:
 
 
 def find_split(mesh: AbstractMesh, directions: Sequence[Direction], xs: Any, layout: Layout) -> Split | None:
-    """The split of the rows, if it is known and nothing else is sharded."""
+    """The split of the rows, if it is known, nothing else is sharded and the steps can move there."""
+    closures = [each for d in directions for each in (d.step, d.start) if each is not None]
+    jaxprs = [closure.code.jaxpr for closure in closures]
     if internals.vmap_holds_mesh_axes() or not engine.has_ordinary_arrays(xs):
+        return None
+    if not all(map(engine.can_move, jaxprs)):
         return None
     if mesh.are_all_axes_auto:  # types say nothing, so only one axis, and a batch to share, leave no doubt
         axes = tuple(axis for axis, size in mesh.shape.items() if size > 1)
@@ -80,7 +84,6 @@ def find_split(mesh: AbstractMesh, directions: Sequence[Direction], xs: Any, lay
     if not mesh.are_all_axes_explicit:
         return None
     specs = [jax.typeof(a).sharding.spec for a in jax.tree.leaves(layout.to_steps(xs))]
-    jaxprs = [direction.step.code.jaxpr for direction in directions]
     in_a_row = [var.aval.sharding.spec for jaxpr in jaxprs for var in (*jaxpr.constvars, *jaxpr.invars)]
     if any(spec[1] for spec in specs) or any(map(any, in_a_row)):
         return None
