@@ -30,7 +30,7 @@ def measure(case, training, jobs, tolerance=TOLERANCE):
         {k: round(t.seconds * 1e3, 3) for k, t in timings.items()},
         flush=True,
     )
-    row = {"case": str(case), "hidden": case.hidden, "training": training, "flops": case.flops(training)}
+    row = {"case": str(case), "training": training, "flops": case.flops(training)}
     return row | {"timings": {name: value._asdict() for name, value in timings.items()}}
 
 

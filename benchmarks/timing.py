@@ -44,8 +44,8 @@ def check_agreement(jobs, real, tolerance):
                 raise AssertionError(f"{name} differs from {first} by {error:.1e}, more than {tolerance}")
 
 
-def compare(jobs, real, tolerance, **turns):
+def compare(jobs, real, tolerance):
     first_calls = {name: seconds_of(job.run) for name, job in jobs.items()}
     check_agreement(jobs, real, tolerance)
-    seconds = in_turns({name: job.run for name, job in jobs.items()}, **turns)
+    seconds = in_turns({name: job.run for name, job in jobs.items()})
     return {name: Timing(seconds[name], first_calls[name], job.memory()) for name, job in jobs.items()}

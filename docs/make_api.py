@@ -39,7 +39,11 @@ def summary(value: Any) -> str:
 def parameters(value: Any) -> str:
     """Those of a function, of a class's constructor, or else the fields of a record."""
     if dataclasses.is_dataclass(value):
-        return ", ".join(field.name for field in dataclasses.fields(value))
+        fields = dataclasses.fields(value)
+        by_place, by_name = (
+            [field.name for field in fields if field.kw_only == flag] for flag in (False, True)
+        )
+        return ", ".join(by_place + ["*"] * bool(by_name) + by_name)
     if inspect.isclass(value):
         written = inspect.isfunction(value.__init__)
         return parameters(value.__init__) if written else ", ".join(getattr(value, "_fields", ()))
@@ -63,7 +67,8 @@ def entries(values: dict[str, Any]) -> Iterator[str]:
     """A list item for each name, and below a class one for each method."""
     for name, value in values.items():
         if not callable(value):
-            yield f"- **`{name}`**, a `{type(value).__name__}`"
+            shown = f", a `{type(value).__name__}`" if isinstance(value, dict) else f" = `{value!r}`"
+            yield f"- **`{name}`**{shown}"
             continue
         yield f"- **`{name}`** `({parameters(value)})`: {summary(value)}"
         if inspect.isclass(value):

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from support import add, make_cell, randomized
 
-from seqjax.cells.linear import LRUCell, MinGRUCell, MinLSTMCell
+from seqjax import LRUCell, MinGRUCell, MinLSTMCell
 from seqjax.testing import check_cell
 
 TRANSFORMS = "jvp", "vmap", "finite differences"

@@ -1,6 +1,7 @@
 """Imports point one way, and cost nothing until they are needed."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,20 @@ def test_imports_point_down():
         if LAYERS.index(imported) < LAYERS.index(layer)
     ]
     assert not upward
+
+
+def test_the_tasks_import_public_names_only():
+    private = [
+        (path.name, node.module, alias.name)
+        for path in PACKAGE.glob("tasks/*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ImportFrom)
+        and node.module.startswith("seqjax")
+        and "tasks" not in node.module
+        for alias in node.names
+        if alias.name not in getattr(importlib.import_module(node.module), "__all__", ())
+    ]
+    assert not private
 
 
 @pytest.mark.parametrize(

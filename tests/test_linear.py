@@ -7,7 +7,7 @@ import pytest
 from support import add, assert_close, kernels_and_loops, noise, randomized
 
 import seqjax
-from seqjax.cells.linear import LinearCell, LRUCell, MinGRUCell, MinLSTMCell
+from seqjax import LinearCell, LRUCell, MinGRUCell, MinLSTMCell
 from seqjax.engine import back_ends
 
 

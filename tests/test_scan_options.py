@@ -9,7 +9,7 @@ import pytest
 from support import add, assert_close, kernels_and_loops, make_cell, noise
 
 import seqjax
-from seqjax.cells.linear import LinearCell
+from seqjax import LinearCell
 
 MASK = np.array(
     [[1] * 11, [0, 0, 0, 0, 0, 1, 1, 0, 1, 1, 1], [1, 0, 1, 1, 0, 0, 0, 0, 1, 1, 0], [0] * 11], bool

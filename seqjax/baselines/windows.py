@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from seqjax.heads.masking import zero_padding
 from seqjax.sequence import bidirectional
 from seqjax.sequence.layout import find_layout
 from seqjax.sequence.scans import Integers
@@ -70,10 +71,6 @@ def delayed(model: Callable[..., Array], xs: Array, *, delay: int, lengths: Inte
     layout = find_layout(xs, lengths=lengths)
     real, time = layout.from_steps(layout.real_steps()), layout.batch_ndim
     real = jnp.ones((*layout.batch_shape, layout.steps), bool) if real is None else real
-
-    def without_padding(values: Array) -> Array:
-        return jnp.where(jnp.expand_dims(real, range(real.ndim, values.ndim)), values, 0)
-
-    extended = jnp.pad(without_padding(xs), [(0, delay if axis == time else 0) for axis in range(xs.ndim)])
+    extended = jnp.pad(zero_padding(xs, real), [(0, delay if axis == time else 0) for axis in range(xs.ndim)])
     ys = model(extended, lengths=real.sum(-1) + delay)
-    return without_padding(jax.lax.slice_in_dim(ys, delay, None, axis=time))
+    return zero_padding(jax.lax.slice_in_dim(ys, delay, None, axis=time), real)

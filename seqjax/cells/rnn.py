@@ -9,7 +9,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import DenseCell, init_dense, scaled
+from seqjax.cells.base import STATIC, DenseCell, init_dense, scaled
 from seqjax.cells.options import Activation, function_of
 
 
@@ -28,7 +28,7 @@ class RNNCell(DenseCell):
         (2, 5)
     """
 
-    activation: Activation = dataclasses.field(default="tanh", metadata={"static": True})
+    activation: Activation = dataclasses.field(default="tanh", metadata=STATIC)
 
     def __post_init__(self) -> None:
         function_of(self.activation)

@@ -1,12 +1,12 @@
 """Readers, data sets, vocabularies and batching. NumPy only: nothing here imports JAX."""
 
-from seqjax.data.audio import Audio, audio_files, read_audio, write_audio
+from seqjax.data.audio import FINEST_STEP, Audio, audio_files, read_audio, write_audio
 from seqjax.data.batching import Bucket, Packing, bucket_batches, bucket_length, pack, pad
 from seqjax.data.conllu import Sentence, read_conllu, write_conllu
 from seqjax.data.datasets import DATASETS, dataset_files
 from seqjax.data.files import files_below, read_text, replacing
-from seqjax.data.music import read_midi, read_piano_rolls, write_midi
-from seqjax.data.proteins import Protein, read_proteins
+from seqjax.data.music import KEYS, read_midi, read_piano_rolls, write_midi
+from seqjax.data.proteins import AMINO_ACIDS, STRUCTURES, Protein, read_proteins
 from seqjax.data.recordings import (
     Recording,
     Splits,
@@ -15,12 +15,17 @@ from seqjax.data.recordings import (
     read_transcript,
     split_recordings,
 )
-from seqjax.data.spectra import log_mel
+from seqjax.data.spectra import QUIETEST, log_mel
 from seqjax.data.vocabulary import Vocabulary
 from seqjax.data.windows import Window, windows
 
 __all__ = [
+    "AMINO_ACIDS",
     "DATASETS",
+    "FINEST_STEP",
+    "KEYS",
+    "QUIETEST",
+    "STRUCTURES",
     "Audio",
     "Bucket",
     "Packing",

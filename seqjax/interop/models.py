@@ -14,7 +14,7 @@ from seqjax.cells import LearnedCarry, LSTMState
 from seqjax.cells.wrappers import innermost
 from seqjax.interop.layouts import CELL_TYPES
 from seqjax.nn import Recurrent
-from seqjax.sequence.scans import Merge, layout_for
+from seqjax.sequence.scans import Merge, layout_for, merged_width
 
 DESCRIBED_TYPES = {each.__name__: each for each in (*CELL_TYPES.values(), LearnedCarry, LSTMState)}
 
@@ -47,7 +47,7 @@ class Converted(Recurrent):
                     f"Each layer must take what the one before gives, but layer {index} takes {wrong.pop()} "
                     f"features and gets {width}. Pass adjacent layers, in order."
                 )
-            width = output_width(cells, self.merge)
+            width = merged_width(self.merge, [cell.output_size for cell in cells])
         self.out_features = width
 
     @property
@@ -130,14 +130,6 @@ def converted(
     )
     model.train() if training else model.eval()
     return model
-
-
-def output_width(cells: Sequence[Any], merge: Merge) -> int:
-    """Of a layer with these cells, by direction."""
-    widths = [cell.output_size for cell in cells]
-    if len(widths) == 2 and callable(merge):
-        return jax.eval_shape(merge, *map(np.zeros, widths)).size
-    return sum(widths) if merge == "concat" else widths[0]
 
 
 def _described(value: Any) -> Any:

@@ -12,9 +12,9 @@ from seqjax.data import replacing
 from seqjax.extras import require
 from seqjax.interop.exports import Stack, stack_of
 from seqjax.interop.layouts import activation_name, check_fields, join_gates, kind_of, weights_for
-from seqjax.interop.models import output_width
 from seqjax.interop.onnx_graph import REDUCTIONS
 from seqjax.interop.onnx_import import ACTIVATION_FIELDS, ACTIVATIONS, OPERANDS, PEEPHOLES
+from seqjax.sequence.scans import merged_width
 
 OPSET, IR_VERSION = 18, 8
 EXPRESSIBLE = "activation", "gate_activation", "reset_after", "peepholes", "coupled"
@@ -43,7 +43,7 @@ def to_onnx(model: Any, path: str | os.PathLike[str] | None = None, *, initial_c
     x = graph.add("Transpose", "x", perm=[1, 0, 2])
     for index in range(len(stack.layers)):
         x = _add_layer(graph, stack, index, x, initial_carry)
-    width = output_width(stack.layers[-1], stack.merge)
+    width = merged_width(stack.merge, [cell.output_size for cell in stack.layers[-1]])
     graph.give("y", graph.add("Transpose", x, perm=[1, 0, 2]), ["batch", "time", width], first=True)
     proto = graph.to_model()
     if path is not None:

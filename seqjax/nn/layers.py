@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 
 from seqjax import cells
 from seqjax.cells.base import is_size
 from seqjax.nn.recurrent import Recurrent
-from seqjax.sequence.scans import Merge, check_merge
+from seqjax.sequence.scans import Merge, check_merge, merged_width
 
 
 class _Stacked(Recurrent):
@@ -67,7 +66,7 @@ class _Stacked(Recurrent):
         for hidden in (by_layer := _by_layer(hidden_features, num_layers)):
             forward.append(build(widths[-1], hidden))
             width = getattr(forward[-1], "output_size", hidden)
-            widths.append(_merged_width(merge, width) if bidirectional else width)
+            widths.append(merged_width(merge, [width, width]) if bidirectional else width)
         if bidirectional:
             backward = list(map(build, widths, by_layer))
         self.in_features, self.out_features = in_features, widths[-1]
@@ -101,13 +100,6 @@ def _carry_of_one_row(cell: Any) -> Any:
     """It has no spatial axes, so a convolutional cell learns one value for each channel."""
     x = jnp.zeros((1,) * (cell.num_feature_axes - 1) + (cell.input_size,))
     return jax.tree.map(jnp.ravel, cell.initial_carry(x))
-
-
-def _merged_width(merge: Merge, width: int) -> int:
-    if callable(merge):
-        one: Array = jax.ShapeDtypeStruct((width,), jnp.float32)  # type: ignore[assignment]
-        return jax.eval_shape(merge, one, one).size
-    return 2 * width if merge == "concat" else width
 
 
 class RNN(_Stacked):

@@ -164,6 +164,13 @@ def check_merge(merge: Merge) -> None:
         raise ValueError(f"merge must be one of {['concat', *MERGES]} or a function, got {merge!r}.")
 
 
+def merged_width(merge: Merge, widths: Sequence[int]) -> int:
+    """The width of a layer's outputs, from those of its one or two directions."""
+    if len(widths) == 2 and callable(merge):
+        return jax.eval_shape(merge, *(jax.ShapeDtypeStruct((n,), "float32") for n in widths)).size
+    return sum(widths) if merge == "concat" else widths[0]
+
+
 def layout_for(
     step: StepFunction,
     xs: Any,

@@ -11,8 +11,7 @@ import numpy as np
 from flax import nnx
 
 from seqjax import train
-from seqjax.data import files_below, read_midi, read_piano_rolls, write_midi
-from seqjax.data.music import KEYS
+from seqjax.data import KEYS, files_below, read_midi, read_piano_rolls, write_midi
 from seqjax.extras import require
 from seqjax.tasks.music_model import Composer, note_log_odds
 from seqjax.tasks.next_step import Recipe, evaluate, learn

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from seqjax import decode, heads, nn
-from seqjax.data.music import KEYS
+from seqjax.data import KEYS
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.next_step import NextStep
 

@@ -53,7 +53,7 @@ class RunOptions:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskOptions(RunOptions):
     preset: Literal["quick", "best"] = "quick"
-    """best trains a larger model for longer: up to 10 minutes on two cores, on named data."""
+    """best trains a larger model, several, or for longer: up to 10 minutes on two cores, on named data."""
     cell: Literal["tanh", "gru", "lstm"] | None = None
     """The recurrent cell. By default the task's own choice, or all three where it compares them."""
 

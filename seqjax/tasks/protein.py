@@ -15,8 +15,7 @@ from flax import nnx
 from scipy.cluster.hierarchy import DisjointSet
 
 from seqjax import heads, train
-from seqjax.data import Protein, pad, read_proteins
-from seqjax.data.proteins import STRUCTURES
+from seqjax.data import STRUCTURES, Protein, pad, read_proteins
 from seqjax.tasks.options import TaskOptions, named_files, saved_model
 from seqjax.tasks.protein_model import RESIDUES, Predictor
 from seqjax.tasks.runs import Run

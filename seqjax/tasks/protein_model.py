@@ -10,8 +10,7 @@ import numpy as np
 from flax import nnx
 
 from seqjax import baselines, nn
-from seqjax.data import Vocabulary, bucket_batches
-from seqjax.data.proteins import AMINO_ACIDS, STRUCTURES
+from seqjax.data import AMINO_ACIDS, STRUCTURES, Vocabulary, bucket_batches
 from seqjax.tasks.layers import recurrent
 
 RESIDUES = Vocabulary(AMINO_ACIDS)  # any other letter is the unknown residue

@@ -17,7 +17,7 @@ from seqjax.data import read_text, replacing
 from seqjax.tasks.curves import draw_curves
 from seqjax.tasks.options import RunOptions
 from seqjax.tasks.terminal import note
-from seqjax.train.hosts import Hosts
+from seqjax.train import Hosts
 
 SETTINGS, METRICS, CURVES = "settings.json", "metrics.json", "curves.png"
 

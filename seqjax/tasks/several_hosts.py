@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 
 from seqjax.tasks.options import RunOptions
-from seqjax.train.hosts import HostError, Hosts, join_hosts
+from seqjax.train import HostError, Hosts, join_hosts
 
 
 def run_on_hosts(run: Callable[[RunOptions], None], options: RunOptions) -> None:

@@ -9,8 +9,7 @@ import numpy as np
 from flax import nnx
 
 from seqjax import heads
-from seqjax.data import Bucket, Vocabulary, bucket_batches, log_mel, pad
-from seqjax.data.spectra import QUIETEST
+from seqjax.data import QUIETEST, Bucket, Vocabulary, bucket_batches, log_mel, pad
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.speech_inputs import BANDS, model_steps, speech_frames
 

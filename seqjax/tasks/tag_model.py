@@ -11,7 +11,6 @@ from flax import nnx
 
 from seqjax import heads, nn
 from seqjax.data import Vocabulary
-from seqjax.nn.heads import CRF
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.tag_corpus import Batch, Corpus
 
@@ -62,7 +61,7 @@ class Network(nnx.Module):
             rngs=rngs,
         )
         self.dropout = nn.Dropout(dropout, rngs=rngs)
-        self.crf = CRF(2 * hidden_size, len(tags), rngs=rngs) if crf else None
+        self.crf = nn.CRF(2 * hidden_size, len(tags), rngs=rngs) if crf else None
         self.output = nnx.Linear(2 * hidden_size, (0 if crf else len(tags)) + len(fine_tags), rngs=rngs)
 
     def __call__(self, batch: Batch) -> list[jax.Array]:

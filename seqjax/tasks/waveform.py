@@ -9,8 +9,7 @@ import optax
 from flax import nnx
 
 from seqjax import train
-from seqjax.data import Recording, Splits, read_recordings, split_recordings, write_audio
-from seqjax.data.audio import FINEST_STEP
+from seqjax.data import FINEST_STEP, Recording, Splits, read_recordings, split_recordings, write_audio
 from seqjax.tasks.options import saved_model
 from seqjax.tasks.runs import Run
 from seqjax.tasks.sounds import SoundOptions, fingerprint, fsdd

@@ -1,13 +1,15 @@
 """Training Flax NNX models with optax, and saving the result."""
 
-from seqjax.train.hosts import HostError, join_hosts
-from seqjax.train.loop import History, NonFiniteError, fit, warmup_then_decay
+from seqjax.train.hosts import HostError, Hosts, join_hosts
+from seqjax.train.loop import History, NonFiniteError, fit
 from seqjax.train.noise import add_weight_noise
 from seqjax.train.saving import load_model, save_model
+from seqjax.train.schedule import warmup_then_decay
 
 __all__ = [
     "History",
     "HostError",
+    "Hosts",
     "NonFiniteError",
     "add_weight_noise",
     "fit",

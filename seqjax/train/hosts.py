@@ -62,6 +62,7 @@ class Hosts:
 
     @classmethod
     def all(cls) -> "Hosts":
+        """Those that have joined, or else this process alone."""
         return cls(jax.process_count(), jax.process_index())
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
@@ -84,6 +85,7 @@ class Hosts:
         return self.each(lambda: None if self.index else work())[0]  # type: ignore[return-value]
 
     def wait(self) -> None:
+        """Returns once every process has come this far."""
         self.each(lambda: None)
 
     def check_same(self, values: dict[str, Any]) -> None:
