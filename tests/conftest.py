@@ -1,8 +1,12 @@
+import os
+
 import jax
 import pytest
 
 from seqjax.engine import gpu
 
+if jax.__version_info__ < (0, 11):  # XLA's older emitters compile faster, and compiling is most of the work
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
