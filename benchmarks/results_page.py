@@ -90,7 +90,8 @@ def text(runs):
     return f"""## Text
 
 `seqjax text --data tinyshakespeare`: nats a character on the last 10%. The five models take {seconds(quick)} seconds
-together, and the best preset {seconds(best)}. A Markov model's parameters are its n-grams.
+together, and the best preset {seconds(best)}. A Markov model's parameters are its n-grams. The default networks
+read the text only three times, and `--epochs` trains them further.
 
 {table(["model", "parameters", "nats"], rows)}"""
 
