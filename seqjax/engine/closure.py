@@ -68,7 +68,8 @@ def close(fun: Callable[..., Any], *avals: Any) -> Closure:
     # JAX caches traces by function, which would miss a change in what `fun` closes over.
     closed, shapes = jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*avals)
     key = _of_jaxpr(closed.jaxpr, RULE_DEPTH)
-    return Closure(list(closed.consts), Code(closed.jaxpr, jax.tree.structure(shapes), key, hash(key)))
+    code = Code(internals.without_values(closed), jax.tree.structure(shapes), key, hash(key))
+    return Closure(list(closed.consts), code)
 
 
 class _Identity:

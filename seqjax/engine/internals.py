@@ -34,6 +34,11 @@ def called_jaxpr(eqn: Equation) -> Any:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
+def without_values(closed: Any) -> Jaxpr:
+    """The code alone. From jax 0.11 a jaxpr holds its constants, which a cache would keep alive."""
+    return ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
+
+
 def custom_jvp_rule(eqn: Equation) -> tuple[Jaxpr, Sequence[Any]]:
     """The traced rule of a `custom_jvp_call`, and the values that it closes over."""
     symbolic_zeros = [False] * (len(eqn.invars) - eqn.params["num_consts"])
