@@ -69,10 +69,8 @@ def run(options: Options) -> None:
 
 def compare(options: Options) -> None:
     training, validation, test = read_pieces(str(options.data), options.steps_per_beat)
-    share = np.random.default_rng(0).permutation(len(training))[
-        : max(1, round(options.fraction * len(training)))
-    ]
-    training = [training[index] for index in share]
+    order = np.random.default_rng(0).permutation(len(training))
+    training = [training[index] for index in order[: max(1, round(options.fraction * len(training)))]]
     folder = Run(
         "music", options, data=[[digest(piece) for piece in part] for part in (training, validation)]
     )
