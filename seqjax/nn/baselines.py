@@ -9,7 +9,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from seqjax.baselines import MarkovCell, WindowCell, time_window
-from seqjax.heads.masking import real_steps
+from seqjax.heads.masking import real_steps, zero_padding
 from seqjax.nn.recurrent import Recurrent
 from seqjax.sequence import scan
 
@@ -78,4 +78,4 @@ class WindowNetwork(nnx.Module):
         return carry, self._layer(windows, **layout)
 
     def _layer(self, windows: Array, lengths: Any = None, mask: Any = None, segment_ids: Any = None) -> Array:
-        return jnp.where(real_steps(windows, lengths, mask)[..., None], nnx.relu(self.linear(windows)), 0)
+        return zero_padding(nnx.relu(self.linear(windows)), real_steps(windows, lengths, mask))
