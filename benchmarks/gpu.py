@@ -19,7 +19,7 @@ import torch
 
 from benchmarks import cases, timing
 from benchmarks.contenders import flax_rnn, jax_cudnn, ours, pytorch
-from seqjax.engine.gpu.call import REGIONS
+from seqjax.engine.backends.pallas.gpu.call import REGIONS
 
 TOLERANCES = {32: 2e-3, 16: 3e-2}  # of the error's norm, relative to the result's
 

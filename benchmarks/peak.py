@@ -6,7 +6,7 @@ import ctypes
 import jax
 
 from benchmarks.timing import seconds_of
-from seqjax.engine.cpu import compiler, host, ir
+from seqjax.engine.backends.cpu import compiler, host, ir
 
 
 def peak_flops():

@@ -16,7 +16,7 @@ import seqjax
 from benchmarks import cases, contenders, streaming, timing
 from benchmarks.contenders import ours
 from benchmarks.peak import peak_flops
-from seqjax.engine.cpu import host
+from seqjax.engine.backends.cpu import host
 
 ON_CPU = jax.default_backend() == "cpu"
 TOLERANCE = 1e-3 if ON_CPU else 2e-2  # accelerators round the operands of products by default

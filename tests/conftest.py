@@ -3,7 +3,7 @@ import os
 import jax
 import pytest
 
-from seqjax.engine import gpu
+from seqjax.engine.backends.pallas import gpu
 
 if jax.__version_info__ < (0, 11):  # XLA's older emitters compile faster, and compiling is most of the work
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")

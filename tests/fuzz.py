@@ -30,7 +30,7 @@ import random_steps
 from guard_pages import Guards
 from support import assert_close
 
-from seqjax.engine.cpu import division, host
+from seqjax.engine.backends.cpu import division, host
 
 CHOICES = random_steps.Choices(
     rows=[*range(1, 14), *range(1, 14), 23, 37, 47, 48, 49, 64, 97, 131],

@@ -7,8 +7,8 @@ import ctypes
 import math
 import mmap
 
-from seqjax.engine.cpu import compiler
-from seqjax.engine.cpu.runtime import OFFSETS
+from seqjax.engine.backends.cpu import compiler
+from seqjax.engine.backends.cpu.runtime import OFFSETS
 
 Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 BUFFER_TYPE, BOOL = 16, 1  # a field of `XLA_FFI_Buffer`; every other type that a kernel sees has four bytes

@@ -14,8 +14,10 @@ from flax import nnx
 from support import CELLS, assert_close, make_cell, noise
 
 import seqjax
-from seqjax.engine import back_ends, internals, jaxprs
-from seqjax.engine.step import flat, regroup
+from seqjax.engine import internals
+from seqjax.engine.backends import choice
+from seqjax.engine.loop.step import flat, regroup
+from seqjax.engine.tracing import jaxprs
 
 # cell, rows, steps, units, precision, tolerance
 CASES = {
@@ -55,7 +57,7 @@ def gpu_interpreter():
     """It has no copies between blocks, nor weights in registers. Host code stands in for the copies."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from seqjax.engine.gpu import cluster, tiling
+    from seqjax.engine.backends.pallas.gpu import cluster, tiling
 
     class HostMailbox(cluster.Mailbox):
         def open(self):
@@ -130,4 +132,4 @@ if __name__ == "__main__":
     interpreter = {"cuda": gpu_interpreter, "tpu": tpu_interpreter}[platform]()
     for case in CASES[platform]:
         print(*case, flush=True)
-        check(back_ends.KERNELS[platform], interpreter, *case)
+        check(choice.KERNELS[platform], interpreter, *case)

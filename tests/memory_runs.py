@@ -11,7 +11,7 @@ import numpy as np
 from support import kernels_and_loops, make_cell, noise
 
 import seqjax
-from seqjax.engine.cpu import division
+from seqjax.engine.backends.cpu import division
 
 CELL = make_cell("tanh", 3, 5)
 

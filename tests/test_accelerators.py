@@ -15,11 +15,12 @@ from flax import nnx
 from support import CELLS, assert_close, make_cell, noise
 
 import seqjax
-from seqjax.engine import back_ends, pieces, tpu
-from seqjax.engine.cpu import maths
-from seqjax.engine.gpu import call as gpu
+from seqjax.engine.backends import choice, pallas
+from seqjax.engine.backends.cpu import maths
+from seqjax.engine.backends.pallas import tpu
+from seqjax.engine.backends.pallas.gpu import call as gpu
+from seqjax.engine.backends.xla import scan
 from seqjax.engine.vectors import translate
-from seqjax.engine.xla import scan
 
 has_gpu_kernel = pytest.mark.skipif(jax.__version_info__ < gpu.OLDEST_JAX, reason="needs jax 0.11.2")
 PLATFORMS = [pytest.param("cuda", marks=has_gpu_kernel), "tpu"]
@@ -37,7 +38,7 @@ def pretend(monkeypatch):
     """Makes seqjax choose as it would on another device."""
 
     def as_on(platform, kind="NVIDIA H100 80GB HBM3", capability="9.0"):
-        monkeypatch.setattr(back_ends, "default_platform", lambda: platform)
+        monkeypatch.setattr(choice, "default_platform", lambda: platform)
         monkeypatch.setattr(gpu, "device", lambda: gpu.Device(kind, capability))
 
     return as_on
@@ -160,7 +161,7 @@ def test_every_pointwise_operation_lowers(platform, pretend):
     pretend(platform)
     fun = jax.value_and_grad(lambda xs: seqjax.scan(step, xs[:, 0], xs, implementation="fused")[1].sum())
     assert kernels_and_loops(platform, fun, noise(2, 3, 1000)) == (2, 0)
-    assert pieces.POINTWISE.keys() >= maths.POINTWISE.keys() == translate.POINTWISE
+    assert pallas.POINTWISE.keys() >= maths.POINTWISE.keys() == translate.POINTWISE
 
 
 @pytest.mark.parametrize("name", ["expm1", "log1p", "floor", "ceil", "sign"])
@@ -169,7 +170,7 @@ def test_the_functions_that_pallas_lacks(name):
     xs = np.concatenate([sizes, -sizes]).astype(np.float32)
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(xs.astype(np.float64)).astype(np.float32)
-    np.testing.assert_allclose(pieces.POINTWISE[name](jnp.asarray(xs)), expected, rtol=6e-7)
+    np.testing.assert_allclose(pallas.POINTWISE[name](jnp.asarray(xs)), expected, rtol=6e-7)
 
 
 def test_powers_of_either_sign():
@@ -177,7 +178,7 @@ def test_powers_of_either_sign():
         *np.float32([[-3, -1, -0.5, 0, 0.2, 1, 7, np.nan], [-3, -2, -0.5, 0, 1, 2, 2.5, np.nan]])
     )
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(pieces.POINTWISE["pow"](jnp.asarray(x), jnp.asarray(y)), x**y, rtol=2e-6)
+        np.testing.assert_allclose(pallas.POINTWISE["pow"](jnp.asarray(x), jnp.asarray(y)), x**y, rtol=2e-6)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -194,7 +195,7 @@ def test_products_of_one_row_and_sums_of_products_are_one_exchange(monkeypatch, 
     """Flax's `LSTMCell` has a matrix for each gate."""
     pretend("tpu")
     stages = []
-    monkeypatch.setattr(tpu, "check", lambda step: stages.append(pieces.plan_recurrence(step).stages))
+    monkeypatch.setattr(tpu, "check", lambda step: stages.append(pallas.plan_recurrence(step).stages))
     lowered("tpu", functools.partial(training, "fused"), nnx.LSTMCell(3, 7, rngs=nnx.Rngs(0)), noise(2, 3, 3))
     assert [(len(stage.row), len(stage.reads)) for (stage,) in stages[-2:]] == [(1, 4), (4, 1)]
 

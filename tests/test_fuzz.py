@@ -11,7 +11,7 @@ FAULTY_WORKER = f"""
 import sys
 sys.path.insert(0, {str(pathlib.Path(__file__).parent)!r})
 import fuzz
-from seqjax.engine.cpu import kernel, products
+from seqjax.engine.backends.cpu import kernel, products
 
 def touch(pointer):
     pointer.code.do(f"load volatile float, {{pointer}}")

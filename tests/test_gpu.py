@@ -11,8 +11,8 @@ from flax import nnx
 from support import CELLS, assert_close, make_cell, noise
 
 import seqjax
-from seqjax.engine import gpu
-from seqjax.engine.gpu import call
+from seqjax.engine.backends.pallas import gpu
+from seqjax.engine.backends.pallas.gpu import call
 
 pytestmark = pytest.mark.skipif(
     call.device().compute_capability != "9.0" or jax.__version_info__ < call.OLDEST_JAX,

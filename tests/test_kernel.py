@@ -15,7 +15,7 @@ from flax import nnx
 from support import CELLS, assert_close, kernels_and_loops, make_cell, noise
 
 import seqjax
-from seqjax.engine.cpu import call, compiler, host, kernel, runtime
+from seqjax.engine.backends.cpu import call, compiler, host, kernel, runtime
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

@@ -15,7 +15,7 @@ import pytest
 from support import assert_close, noise
 
 import seqjax
-from seqjax.engine.cpu import division
+from seqjax.engine.backends.cpu import division
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures memory through glibc")
 

@@ -7,8 +7,7 @@ import pytest
 from support import add, assert_close, kernels_and_loops, noise, randomized
 
 import seqjax
-from seqjax import LinearCell, LRUCell, MinGRUCell, MinLSTMCell
-from seqjax.engine import back_ends
+from seqjax import LinearCell, LRUCell, MinGRUCell, MinLSTMCell, engine
 
 
 def make(kind):
@@ -91,7 +90,7 @@ def test_a_nan_stays_in_its_segment_and_row():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_accelerators_run_in_parallel_by_default(platform, monkeypatch):
-    monkeypatch.setattr(back_ends, "default_platform", lambda: platform)
+    monkeypatch.setattr(engine, "default_platform", lambda: platform)
     cell, xs, options = (
         make(LRUCell),
         noise(2, 5, 3),

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax._src import config, core
+from jax._src import config, core, util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params, mapped_aval
 from jax.extend.core import JaxprEqn as Equation
 from jax.interpreters import ad, batching, mlir
@@ -19,6 +19,12 @@ CHECKPOINT = "remat2"  # the name of `jax.checkpoint`'s primitive
 Zero = ad.Zero
 instantiate_zeros = ad.instantiate_zeros
 is_undefined_primal = ad.is_undefined_primal
+Cached = TypeVar("Cached", bound=Callable[..., Any])
+
+
+def cache(function: Cached) -> Cached:
+    """Like `functools.lru_cache(1024)`, but `jax.clear_caches()` empties it."""
+    return util.cache(1024, trace_context_in_key=False)(function)
 
 
 def bind(eqn: Equation, args: Sequence[Any], mesh: Any = None) -> Sequence[Any]:

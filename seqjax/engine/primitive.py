@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import back_ends, derivatives, internals
+from seqjax.engine import internals
+from seqjax.engine.backends import choice
 from seqjax.engine.internals import Aval, Equation, Zero, instantiate_zeros, is_undefined_primal
-from seqjax.engine.loop import Loop
-from seqjax.engine.step import Inputs, Outputs, Step, flat, only, regroup
+from seqjax.engine.loop import derivatives
+from seqjax.engine.loop.contract import Loop
+from seqjax.engine.loop.step import Inputs, Outputs, Step, flat, only, regroup
 
 loop_p = internals.Primitive("seqjax_loop")
 loop_p.multiple_results = True
@@ -168,7 +170,7 @@ def _prune(step: Step, kept: tuple[bool, ...]) -> Step:
 
 
 def _lowered(platform: str | None, ctx: Any, *, loop: Loop) -> Callable[..., list[Array]]:
-    back_end = back_ends.for_lowering(ctx, platform, loop)
+    back_end = choice.for_lowering(ctx, platform, loop)
     return lambda mask, *operands: flat(back_end(loop, mask, regroup(operands, loop.step.inputs)))
 
 
@@ -185,5 +187,5 @@ def _eager(*args: Array, loop: Loop) -> list[Array]:
 loop_p.def_impl(_eager)
 loop_p.def_abstract_eval(_abstract_eval)
 internals.register_rules(loop_p, jvp=_jvp, transpose=_transpose, batch=_batch, dead_code=_drop_dead_code)
-for _platform in [None, *back_ends.KERNELS]:
+for _platform in [None, *choice.KERNELS]:
     internals.register_lowering(loop_p, functools.partial(_lowered, _platform), _platform)

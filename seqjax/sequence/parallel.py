@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from seqjax import engine
 from seqjax.cells.linear import LinearCell
-from seqjax.engine import Choice, Closure, back_ends, close
+from seqjax.engine import Choice, Closure, close
 from seqjax.sequence import reference
 from seqjax.sequence.layout import Layout, Marks
 from seqjax.sequence.reference import where, zeros_like
@@ -32,7 +33,7 @@ def choose(cell: Any, layout: Layout, implementation: str | None) -> Choice | No
             )
         return Choice("parallel", "as requested")
     is_long = isinstance(layout.steps, int) and layout.steps > 1
-    if implementation is None and is_linear(cell) and is_long and back_ends.default_platform() != "cpu":
+    if implementation is None and is_linear(cell) and is_long and engine.default_platform() != "cpu":
         return Choice("parallel", "the cell is linear, and the device is an accelerator")
     return None
 

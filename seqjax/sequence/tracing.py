@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import Closure, close, internals, jaxprs
-from seqjax.engine.closure import Code
+from seqjax.engine import Closure, Code, close, internals, jaxprs
 from seqjax.sequence.layout import Layout
 
 DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.engine import jaxprs
 from seqjax.engine.internals import Atom, Equation, Literal
-from seqjax.engine.step import (
+from seqjax.engine.loop.step import (
     Inputs,
     OuterProduct,
     Step,
@@ -23,6 +22,7 @@ from seqjax.engine.step import (
     describe,
     flat,
 )
+from seqjax.engine.tracing import jaxprs
 from seqjax.engine.vectors.graph import Graph, Matrix, Operand, Total, Vector, width_of
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.bool_)  # float32 holds each of them exactly

@@ -1,0 +1,1 @@
+"""What runs a loop: portable XLA operations, or a kernel for the device."""

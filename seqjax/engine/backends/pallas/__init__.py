@@ -1,0 +1,23 @@
+"""What the GPU and TPU kernels share: a recurrence as pointwise work on equal pieces, between products.
+
+plan.py       which pieces there are
+arrays.py     operands and results, cut to match
+evaluate.py   one step, on whatever part of every piece a kernel holds
+"""
+
+from seqjax.engine.backends.pallas.arrays import Operands, call, round_up
+from seqjax.engine.backends.pallas.evaluate import POINTWISE, evaluate
+from seqjax.engine.backends.pallas.plan import Accuracy, Plan, Stage, plan, plan_recurrence
+
+__all__ = [
+    "POINTWISE",
+    "Accuracy",
+    "Operands",
+    "Plan",
+    "Stage",
+    "call",
+    "evaluate",
+    "plan",
+    "plan_recurrence",
+    "round_up",
+]

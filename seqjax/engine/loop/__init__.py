@@ -1,0 +1,1 @@
+"""What a loop computes, and the passes that rewrite its step."""
