@@ -56,11 +56,15 @@ def add(h, x):
 
 
 def assert_close(got, want, tolerance=1e-5):
-    """Compares leaf by leaf, relative to each leaf's largest value. NaN is never close."""
+    """Compares leaf by leaf, relative to each expected leaf's largest finite value, however small.
+
+    So a leaf of zeros is matched exactly. NaN is never close.
+    """
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        a, b = (np.asarray(each, np.complex128 if np.iscomplexobj(each) else np.float64) for each in (a, b))
         assert a.shape == b.shape
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(initial=1), equal_nan=False)
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=False)
 
 
 def kernels_and_loops(fun, *args):
