@@ -2,42 +2,56 @@
 
 import functools
 
+import float64
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from float64 import in_float64, sigmoid
 from support import assert_close, make_cell, noise, randomized
 
 import seqjax
 
-torch = pytest.importorskip("torch")
-F = torch.nn.functional
 KEY, INPUTS, HIDDEN, LENGTHS = jax.random.key(0), 4, 6, np.array([4, 1, 3])
-FUNCTIONS = {"hard_sigmoid": F.hardsigmoid, "softsign": F.softsign, jax.nn.elu: F.elu}
+FUNCTIONS = {
+    "hard_sigmoid": lambda x: clipped(x / 6, 0.5) + 0.5,
+    "softsign": lambda x: x / (1 + np.sign(x.real) * x),
+    jax.nn.elu: lambda x: np.where(x.real > 0, x, np.exp(x) - 1),
+}
+
+
+def clipped(x, bound):
+    return np.where(abs(x.real) > bound, bound * np.sign(x.real), x)
 
 
 def functions(cell):
-    return FUNCTIONS.get(cell.gate_activation, torch.sigmoid), FUNCTIONS.get(cell.activation, torch.tanh)
+    return FUNCTIONS.get(cell.gate_activation, sigmoid), FUNCTIONS.get(cell.activation, np.tanh)
 
 
 def norm(y, gain, bias=None):
-    return y if gain is None else F.layer_norm(y, y.shape[-1:], gain, bias)
+    if gain is None:
+        return y
+    centred = y - y.mean()
+    return gain * centred / np.sqrt(np.mean(centred**2) + 1e-5) + (0 if bias is None else bias)
 
 
 def times(x, weights):
     if weights.ndim == 2:
         return x @ weights
-    return F.conv2d(x.permute(2, 0, 1), weights.permute(3, 2, 0, 1), padding="same").permute(1, 2, 0)
+    window = weights.shape[:2]
+    padded = np.pad(x, [(size // 2, size // 2) for size in window] + [(0, 0)])
+    patches = np.lib.stride_tricks.sliding_window_view(padded, window, (0, 1))
+    return np.tensordot(patches, weights, [(3, 4, 2), (0, 1, 2)])
 
 
 def lstm(cell, state, x, mask):
     (c, h), (gate, squash), gains = state, functions(cell), cell.layer_norm or [None] * 4
     z = norm(times(x, cell.input_weights), gains[0]) + norm(times(mask * h, cell.recurrent_weights), gains[1])
-    z, peepholes = (z + cell.bias).split(HIDDEN, -1), cell.peepholes or (0, 0, 0)
+    z, peepholes = np.split(z + cell.bias, z.shape[-1] // HIDDEN, -1), cell.peepholes or (0, 0, 0)
     i = gate(z[0] + peepholes[0] * c)
     c = (1 - i if cell.coupled else gate(z[1] + peepholes[1] * c)) * c + i * squash(z[-2])
-    c = c if cell.clip is None else c.clamp(-cell.clip, cell.clip)
+    c = c if cell.clip is None else clipped(c, cell.clip)
     h = gate(z[-1] + peepholes[-1] * c) * squash(norm(c, *gains[2:]))
     return [c, h if cell.projection is None else h @ cell.projection]
 
@@ -56,7 +70,7 @@ def layer_norm_gru(cell, state, x, mask):
     def from_h(h, part):
         return norm((mask * h) @ cell.recurrent_weights[:, part], cell.layer_norm.recurrent_gain[part])
 
-    r, z = gate(from_x(gates) + from_h(h, gates)).chunk(2)
+    r, z = np.split(gate(from_x(gates) + from_h(h, gates)), 2)
     recalled = (
         r * (from_h(h, candidate) + cell.candidate_bias) if cell.reset_after else from_h(r * h, candidate)
     )
@@ -64,13 +78,13 @@ def layer_norm_gru(cell, state, x, mask):
 
 
 def mgu(cell, state, x, mask):
-    (h,), (w_f, w_n) = state, torch.cat([cell.recurrent_weights, cell.input_weights]).chunk(2, 1)
-    f = (torch.cat([mask * h, x]) @ w_f + cell.bias[:HIDDEN]).sigmoid()
-    return [torch.lerp(h, (torch.cat([f * mask * h, x]) @ w_n + cell.bias[HIDDEN:]).tanh(), f)]
+    (h,), (w_f, w_n) = state, np.hsplit(np.vstack([cell.recurrent_weights, cell.input_weights]), 2)
+    f = sigmoid(np.hstack([mask * h, x]) @ w_f + cell.bias[:HIDDEN])
+    return [(1 - f) * h + f * np.tanh(np.hstack([f * mask * h, x]) @ w_n + cell.bias[HIDDEN:])]
 
 
 def unbiased_elu_rnn(cell, state, x, mask):
-    return [F.elu(x @ cell.input_weights + (mask * state[0]) @ cell.recurrent_weights)]
+    return [FUNCTIONS[jax.nn.elu](x @ cell.input_weights + (mask * state[0]) @ cell.recurrent_weights)]
 
 
 HARD = {"gate_activation": "hard_sigmoid", "activation": "softsign"}
@@ -97,10 +111,6 @@ def random_cell(kind, **options):
     return randomized(jax.eval_shape(lambda: kind.init(KEY, INPUTS, HIDDEN, **options)), scale=0.5)
 
 
-def in_float64(tree):
-    return jax.tree.map(lambda a: torch.tensor(np.asarray(a), dtype=torch.float64, requires_grad=True), tree)
-
-
 def compiled_with_kernels(fun, *args):
     compiled = jax.jit(fun).lower(*args).compile()
     return compiled(*args), compiled.as_text().count('custom_call_target="seqjax_')
@@ -121,16 +131,19 @@ def test_values_and_gradients_with_a_learned_carry_and_recurrent_dropout(name, o
     (gradients, ys), kernels = compiled_with_kernels(jax.grad(loss, (0, 1, 2), has_aux=True), cell, start, xs)
     assert kernels == (0 if name == "ConvLSTM" else 2)
 
-    arguments = cell, start, xs = in_float64((cell, start, xs))
-    expected = torch.zeros(ys.shape, dtype=torch.float64)
-    for row, length in enumerate(LENGTHS):
-        for t in range(length):
-            if t in (0, 2):
-                state = jax.tree.leaves(start)
-            state = step(cell, state, xs[row, t], torch.tensor(mask[row]))
-            expected[row, t] = state[-1]
-    assert_close(ys, expected.detach())
-    assert_close(gradients, torch.autograd.grad(expected.sin().sum(), jax.tree.leaves(arguments)), 3e-5)
+    def textbook_loop(cell, start, xs):
+        outputs = np.zeros(ys.shape, xs.dtype)
+        for row, length in enumerate(LENGTHS):
+            for t in range(length):
+                if t in (0, 2):
+                    state = jax.tree.leaves(start)
+                state = step(cell, state, xs[row, t], mask[row])
+                outputs[row, t] = state[-1]
+        return outputs
+
+    args = in_float64((cell, start, xs))
+    assert_close(ys, textbook_loop(*args))
+    assert_close(gradients, float64.gradient(lambda *args: np.sin(textbook_loop(*args)).sum(), *args), 3e-5)
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -138,6 +151,7 @@ def test_values_and_gradients_with_a_learned_carry_and_recurrent_dropout(name, o
     ("name", "options", "theirs"), [("LSTM", {"projection_size": 5}, {"proj_size": 5}), ("GRU", {}, {})]
 )
 def test_cells_without_a_bias_equal_pytorch(name, options, theirs):
+    torch = pytest.importorskip("torch")
     cell, xs = random_cell(getattr(seqjax, f"{name}Cell"), use_bias=False, **options), noise(3, 4, INPUTS)
     layer = getattr(torch.nn, name)(INPUTS, HIDDEN, bias=False, batch_first=True, **theirs)
     layer.load_state_dict(

@@ -1,47 +1,74 @@
-"""Every cell on every implementation, in both directions, against a float64 loop and against PyTorch."""
+"""Every cell, implementation and direction, against a float64 NumPy loop that PyTorch confirms."""
 
 import functools
 
+import float64
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from float64 import in_float64, sigmoid
 from support import CELLS, assert_close, make_cell, noise, randomized
 
 import seqjax
 
-torch = pytest.importorskip("torch")
 INPUTS, HIDDEN, LENGTHS = 7, 19, np.array([6, 1, 4, 6, 3])
+ACTIVATIONS = {"tanh": np.tanh, "sigmoid": sigmoid, "relu": lambda x: np.where(x.real > 0, x, 0)}
 
 
 def textbook_step(name, weights, state, x):
-    """The equations once more, on one row. `state` is [h] or [c, h]."""
+    """The equations of Elman 1990, Graves 2013 and Cho et al. 2014. `state` is [h] or [c, h]."""
     (w, u, b, *extra), h = weights, state[-1]
     if "lstm" in name:
-        i, f, g, o = (x @ w + h @ u + b).chunk(4)
+        i, f, g, o = np.hsplit(x @ w + h @ u + b, 4)
         p_i, p_f, p_o = extra or (0, 0, 0)
-        c = (f + p_f * state[0]).sigmoid() * state[0] + (i + p_i * state[0]).sigmoid() * g.tanh()
-        return [c, (o + p_o * c).sigmoid() * c.tanh()]
+        c = sigmoid(f + p_f * state[0]) * state[0] + sigmoid(i + p_i * state[0]) * np.tanh(g)
+        return [c, sigmoid(o + p_o * c) * np.tanh(c)]
     if "gru" in name:
-        (x_r, x_z, x_n), (u_r, u_z, u_n) = (x @ w + b).chunk(3), u.chunk(3, dim=1)
-        r, z = (x_r + h @ u_r).sigmoid(), (x_z + h @ u_z).sigmoid()
-        n = (x_n + (r * (h @ u_n + extra[0]) if extra else (r * h) @ u_n)).tanh()
+        (x_r, x_z, x_n), (u_r, u_z, u_n) = np.hsplit(x @ w + b, 3), np.hsplit(u, 3)
+        r, z = sigmoid(x_r + h @ u_r), sigmoid(x_z + h @ u_z)
+        n = np.tanh(x_n + (r * (h @ u_n + extra[0]) if extra else (r * h) @ u_n))
         return [(1 - z) * n + z * h]
-    return [getattr(torch, name)(x @ w + h @ u + b)]
+    return [ACTIVATIONS[name](x @ w + h @ u + b)]
 
 
-def float64_loop(name, weights, carry, xs, reverse):
-    finals, ys = [], torch.zeros(*xs.shape[:2], HIDDEN, dtype=torch.float64)
-    for row, length in enumerate(LENGTHS):
-        state = [leaf[row] for leaf in carry]
-        for t in range(length)[:: -1 if reverse else 1]:
-            state = textbook_step(name, weights, state, xs[row, t])
-            ys[row, t] = state[-1]
-        finals.append(state)
-    return [*map(torch.stack, zip(*finals, strict=True)), ys]
+def textbook_loop(name, reverse, weights, state, xs):
+    """The leaves of the final state, then the outputs."""
+    ys = np.zeros((*xs.shape[:2], HIDDEN), xs.dtype)
+    for t in range(xs.shape[1])[:: -1 if reverse else 1]:
+        real = t < LENGTHS[:, None]
+        new = textbook_step(name, weights, state, xs[:, t])
+        state = [np.where(real, a, b) for a, b in zip(new, state, strict=True)]
+        ys[:, t] = real * new[-1]
+    return [*state, ys]
 
 
-def pytorch_layer(name, weights, carry, xs, reverse):
+def case(name):
+    cell, xs = make_cell(name, INPUTS, HIDDEN), noise(len(LENGTHS), 6, INPUTS)
+    return cell, randomized(cell.initial_carry(xs[:, 0])), xs
+
+
+@functools.cache
+def in_numpy(name, reverse):
+    """The outputs of a case, and the gradients of the sum of their sines."""
+    cell, carry, xs = case(name)
+    args = in_float64([jax.tree.leaves(cell), jax.tree.leaves(carry), xs])
+    loop = functools.partial(textbook_loop, name, reverse)
+    return loop(*args), float64.gradient(lambda *args: sum(np.sin(a).sum() for a in loop(*args)), *args)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", CELLS)
+def test_values_and_gradients(name, reverse, implementation):
+    def loss(*args):
+        outputs = seqjax.scan(*args, lengths=LENGTHS, reverse=reverse, implementation=implementation)
+        return sum(jnp.sin(a).sum() for a in jax.tree.leaves(outputs)), outputs
+
+    gradients, outputs = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(*case(name))
+    assert_close((outputs, gradients), in_numpy(name, reverse))
+
+
+def pytorch_layer(torch, name, weights, carry, xs, reverse):
     """One direction of PyTorch's bidirectional layer, on a packed batch."""
     w, u, b, *extra = weights
     kinds = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
@@ -62,29 +89,16 @@ def pytorch_layer(name, weights, carry, xs, reverse):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("name", CELLS)
-def test_values_and_gradients(name, reverse, implementation):
-    cell, xs = make_cell(name, INPUTS, HIDDEN), noise(len(LENGTHS), 6, INPUTS)
-    carry = randomized(cell.initial_carry(xs[:, 0]))
-
-    def loss(*args):
-        outputs = seqjax.scan(*args, lengths=LENGTHS, reverse=reverse, implementation=implementation)
-        return sum(jnp.sin(a).sum() for a in jax.tree.leaves(outputs)), outputs
-
-    gradients, outputs = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(cell, carry, xs)
-
-    for oracle in [float64_loop] + [pytorch_layer] * (name in ("tanh", "relu", "lstm", "gru")):
-        weights, state, (inputs,) = (
-            [
-                torch.tensor(np.asarray(a), dtype=torch.float64, requires_grad=True)
-                for a in jax.tree.leaves(tree)
-            ]
-            for tree in (cell, carry, xs)
-        )
-        expected = oracle(name, weights, state, inputs, reverse)
-        assert_close(outputs, [a.detach().numpy() for a in expected])
-        derivatives = torch.autograd.grad(sum(a.sin().sum() for a in expected), [*weights, *state, inputs])
-        assert_close(gradients, [a.numpy() for a in derivatives])
+@pytest.mark.parametrize("name", ["tanh", "relu", "lstm", "gru"])
+def test_the_equations_are_pytorchs(name, reverse):
+    torch = pytest.importorskip("torch")
+    weights, state, (xs,) = (
+        [torch.tensor(a, requires_grad=True) for a in jax.tree.leaves(tree)]
+        for tree in in_float64(case(name))
+    )
+    outputs = pytorch_layer(torch, name, weights, state, xs, reverse)
+    gradients = torch.autograd.grad(sum(a.sin().sum() for a in outputs), [*weights, *state, xs])
+    assert_close(in_numpy(name, reverse), [a.detach().numpy() for a in (*outputs, *gradients)], 1e-12)
 
 
 @pytest.mark.parametrize("name", CELLS)
