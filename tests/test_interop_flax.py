@@ -43,6 +43,25 @@ def test_nnx_cells_match_converted_and_unconverted(name, tmp_path):
     assert_loads_again(model, tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:(keep_rngs|carry_init)")
+@pytest.mark.parametrize("option", [{"keep_rngs": True}, {"carry_init": nnx.initializers.constant(0)}])
+@pytest.mark.parametrize("name", CELLS)
+def test_options_that_change_no_result_are_converted(name, option):
+    assert_same(from_flax(nnx_cell(name, **option)), from_flax(nnx_cell(name)))
+
+
+def test_gates_that_share_a_linear_map_are_converted():
+    rnn = nnx.RNN(nnx_cell("LSTMCell"))
+    rnn.cell.hf = rnn.cell.hi
+    assert_close(run(from_flax(rnn)), in_nnx(rnn))
+
+
+def with_a_rounded_product():
+    cell = nnx_cell("GRUCell")
+    cell.dense_h.dot_general = lambda *args, **options: jax.lax.dot_general(*args, **options).round()
+    return cell
+
+
 @pytest.mark.parametrize("name", CELLS)
 def test_linen_cells_match(name):
     rnn = linen.RNN(getattr(linen, name)(HIDDEN), reverse=name == "GRUCell", keep_order=True)
@@ -85,6 +104,8 @@ def test_a_linen_stack_matches():
         (lambda: nnx.RNN(nnx_cell("GRUCell"), reverse=True), "keep_order=False"),
         (lambda: nnx_cell("SimpleCell", residual=True), "residual"),
         (lambda: linen.GRUCell(4, carry_init=linen.initializers.ones), "carry_init"),
+        (lambda: nnx_cell("GRUCell", promote_dtype=lambda arrays, **_: arrays), "promote_dtype"),
+        (with_a_rounded_product, "dot_general"),
         (lambda: linen.MGUCell(4), "got a MGUCell"),
         (lambda: type("Mine", (linen.GRUCell,), {})(4), "got a Mine"),
         (lambda: linen.RNN(linen.GRUCell(4)), r"from_flax\(module, variables\)"),

@@ -35,6 +35,13 @@ def rnn(kind, hidden=HIDDEN, **options):
         lambda: rnn("GRU", reset_after=False, activation="hard_tanh"),
         lambda: rnn("GRU", use_bias=False),
         lambda: rnn("SimpleRNN", activation="relu"),
+        lambda: L.RNN(
+            [
+                L.SimpleRNNCell(HIDDEN, name, **BLANK)
+                for name in ("softplus", "elu", "gelu", "leaky_relu", "selu", "swish")
+            ],
+            **EVERYTHING,
+        ),
         lambda: L.Bidirectional(rnn("LSTM"), backward_layer=rnn("LSTM", 5, go_backwards=True)),
         lambda: L.Bidirectional(rnn("GRU"), "sum"),
         lambda: L.Bidirectional(rnn("SimpleRNN", activation=None), "ave"),
@@ -78,7 +85,8 @@ def test_a_sequential_model_keeps_its_dropout_for_training(tmp_path):
     [
         (lambda: built(rnn("GRU", go_backwards=True)), "go_backwards=True"),
         (lambda: built(L.Bidirectional(rnn("GRU"), None)), "merge_mode=None"),
-        (lambda: built(rnn("GRU", activation="gelu")), "activation=gelu"),
+        (lambda: built(rnn("GRU", activation="softmax")), "activation=softmax"),
+        (lambda: [L.RNN([L.GRUCell(2), L.GRUCell(2)]), L.Dropout(0.5), rnn("GRU")], "Dropout beside"),
         (lambda: built(rnn("GRU", recurrent_activation=jax.nn.sigmoid)), "recurrent_activation="),
         (
             lambda: L.Bidirectional(L.RNN([L.GRUCell(2), L.GRUCell(2)])),

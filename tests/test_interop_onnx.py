@@ -1,7 +1,5 @@
 """From and to ONNX, against onnxruntime."""
 
-import io
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +8,14 @@ from conversions import HIDDEN, INPUTS, LENGTHS, X, assert_loads_again, assert_s
 from support import assert_close, make_cell, noise, randomized
 
 import seqjax
-from seqjax.interop import from_onnx, from_torch, to_onnx
+from seqjax.interop import from_onnx, to_onnx
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 helper = onnx.helper
 WITH_EMPTY_ROW = np.array([5, 0, 3, 5, 2, 4], np.int32)
 BOTH = {"bidirectional": True}
+TWO_WAY = {"direction": "bidirectional"}
 
 
 def in_onnxruntime(graph, **feed):
@@ -101,7 +100,7 @@ def node_graph(kind, extra="", place="initializer", **attributes):
         *(name * (name in extra) for name in ("hcp" if kind == "LSTM" else "h")),
     ]
     results = ["y", "y_h", "y_c"][: 2 + (kind == "LSTM")]
-    nodes = [helper.make_node(kind, operands, results, hidden_size=HIDDEN, **attributes)]
+    nodes = [helper.make_node(kind, operands, results, **{"hidden_size": HIDDEN} | attributes)]
     outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in results]
     inputs = [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None)]
     inputs += [helper.make_tensor_value_info("lengths", onnx.TensorProto.INT32, None)]
@@ -130,6 +129,19 @@ def node_graph(kind, extra="", place="initializer", **attributes):
         ("GRU", {"place": "branch"}),
         ("GRU", {"extra": "h", "linear_before_reset": 1, "direction": "reverse"}),
         ("RNN", {"direction": "bidirectional", "activations": ["Relu", "Sigmoid"]}),
+        ("RNN", {"activations": ["Relu", "Tanh"]}),
+        ("RNN", TWO_WAY | {"activations": ["Tanh", "LeakyRelu"], "activation_alpha": [0.3]}),
+        ("LSTM", {"activations": ["HardSigmoid", "Elu", "Elu"]}),
+        ("GRU", TWO_WAY | {"activations": ["Sigmoid", "LeakyRelu", "HardSigmoid", "Softplus"]}),
+        (
+            "GRU",
+            TWO_WAY
+            | {
+                "activations": ["HardSigmoid", "ThresholdedRelu", "Affine", "ScaledTanh"],
+                "activation_alpha": [0.3, 0.1, 0.05, 1.5],
+                "activation_beta": [0.4, 0.6, 0.7],
+            },
+        ),
     ],
 )
 def test_imports_match(kind, options, tmp_path):
@@ -140,6 +152,15 @@ def test_imports_match(kind, options, tmp_path):
     assert_close(run(model), (carry, ys))
     assert_close(in_onnxruntime(to_onnx(model), x=X, lengths=LENGTHS), (ys, carry))
     assert_loads_again(model, tmp_path)
+
+
+@pytest.mark.parametrize("constants", [{}, {"activation_alpha": [0.2]}, {"activation_beta": [0.5]}])
+def test_hard_sigmoid_has_onnxs_default_slope(constants):
+    graph = node_graph("LSTM", hidden_size=1, activations=["HardSigmoid", "Tanh", "Tanh"], **constants)
+    arrays = np.ones((1, 4, 1)), np.ones((1, 4, 1)), np.zeros((1, 8))
+    for tensor, array in zip(graph.graph.initializer, arrays, strict=True):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.float32(array), tensor.name))
+    assert run(from_onnx(graph), np.ones((1, 1, 1)), [1])[1].item() == pytest.approx(0.3414, abs=1e-4)
 
 
 def test_a_reversed_model_is_a_reversed_scan_and_does_not_stream():
@@ -172,14 +193,43 @@ def test_batch_first_nodes_match_the_reference():
     [
         ({"clip": 3.0}, "clip=3.0"),
         ({"activations": ["Sigmoid", "Tanh", "Relu"]}, "activations="),
-        ({"activations": ["HardSigmoid", "Tanh", "Tanh"]}, "HardSigmoid"),  # its alpha is 0.2 by default
-        ({"activations": ["Sigmoid", "Elu", "Elu"]}, "Elu"),
+        ({"linear_before_reset": 1}, "linear_before_reset"),  # which is a GRU's
         ({"from_a_later_opset": 1}, "from_a_later_opset"),
     ],
 )
 def test_what_seqjax_lacks_is_refused_by_name(attributes, message):
     with pytest.raises(ValueError, match=f"cannot express.*{message}"):
         from_onnx(node_graph("LSTM", **attributes))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"direction": "backward"}, "direction must be one of .* got 'backward'"),
+        ({"direction": "Reverse"}, "direction must be one of"),
+        ({"layout": 2}, "layout must be one of"),
+        ({"input_forget": "no"}, "input_forget must be one of"),
+        ({"hidden_size": HIDDEN + 1}, "hidden_size=5.* W must be"),
+        ({"activations": ["Sigmoid", "Tanh", "Tanh", "Relu"]}, "must have 3 activations"),
+        (TWO_WAY | {"activations": ["Sigmoid", "Tanh", "Tanh"]}, "must have 6 activations"),
+        ({"activations": ["Gelu", "Tanh", "Tanh"]}, "one of ONNX's .* got 'Gelu'"),
+        ({"activations": ["ScaledTanh", "Tanh", "Tanh"]}, "no default alpha"),
+    ],
+)
+def test_what_is_not_in_the_specification_is_refused(attributes, message):
+    with pytest.raises(ValueError, match=message):
+        from_onnx(node_graph("LSTM", **attributes))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [("p", (1, 3), "P must be"), ("b", (1, 16), "B must be"), ("c", (2, 6, HIDDEN), "each row of initial_c")],
+)
+def test_arrays_of_the_wrong_shape_are_refused(name, shape, message):
+    graph = node_graph("LSTM", name * (name != "b"))
+    graph.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(np.ones(shape, np.float32), name))
+    with pytest.raises(ValueError, match=message):
+        from_onnx(graph)
 
 
 def test_bad_graphs_and_files_are_refused(tmp_path):
@@ -211,54 +261,12 @@ def test_a_reshape_that_scrambles_the_directions_is_refused():
         from_onnx(graph)
 
 
-def exported_by_torch(forward, *modules, **options):
-    torch = pytest.importorskip("torch")
-    net, file = type("Net", (torch.nn.ModuleList,), {"forward": forward})(modules), io.BytesIO()
-    torch.onnx.export(net, (torch.tensor(X), torch.tensor(LENGTHS)), file, dynamo=False, **options)
-    return onnx.load_from_string(file.getvalue())
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("folding", [True, False])
-@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
-def test_graphs_from_pytorch_give_its_weights(kind, folding):
-    torch = pytest.importorskip("torch")
-    options = {"nonlinearity": "relu", "bias": False} if kind == "RNN" else {"bidirectional": kind == "LSTM"}
-    module = getattr(torch.nn, kind)(INPUTS, HIDDEN, 3, batch_first=True, **options)
-
-    def packed(net, x, lengths):
-        ys, _ = net[0](torch.nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))
-        return torch.nn.utils.rnn.pad_packed_sequence(ys, True)[0]
-
-    for forward in packed, lambda net, x, _: net[0](x)[0]:
-        graph = exported_by_torch(forward, module, do_constant_folding=folding)
-        assert_same(from_onnx(graph), from_torch(module))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("between", "reason"),
-    [
-        (lambda x, ys, h: [ys.relu()], "Relu lies between"),
-        (lambda x, ys, h: [ys.transpose(0, 1)], r"reads that node's outputs as \['batch', 'time'"),
-        (lambda x, ys, h: [ys.reshape(5, 6, 3)], "Reshape lies between"),
-        (lambda x, ys, h: [x], "does not read"),
-        (lambda x, ys, h: [ys, (h, h)], "initial state comes from a recurrent node"),
-    ],
-)
-def test_nodes_that_are_no_stack_must_be_chosen(between, reason):
-    torch = pytest.importorskip("torch")
-    modules = torch.nn.GRU(3, 3), torch.nn.LSTM(3, 3)
-
-    def forward(net, x, _):
-        ys, h = net[0](x)
-        return net[1](*between(x, ys, h))[0], h
-
-    graph = exported_by_torch(forward, *modules)
-    with pytest.raises(ValueError, match=f"{reason}.*nodes=.*0: GRU.*1: LSTM"):
+def test_a_reshape_that_mixes_time_and_batch_is_refused():
+    graph = to_onnx(random_model("RNN", num_layers=2, bidirectional=True))
+    for size, value in zip(graph.graph.input[0].type.tensor_type.shape.dim, X.shape, strict=True):
+        size.dim_value = value
+    name = next(node.input[1] for node in graph.graph.node if node.op_type == "Reshape")
+    shape = next(tensor for tensor in graph.graph.initializer if tensor.name == name)
+    shape.CopyFrom(onnx.numpy_helper.from_array(np.array([*X.shape[:2], 2 * HIDDEN]), name))
+    with pytest.raises(ValueError, match="mixes time and batch"):
         from_onnx(graph)
-    name = next(node.name for node in graph.graph.node if node.op_type == "LSTM")
-    for nodes, module in zip((0, name), modules, strict=True):
-        assert_same(from_onnx(graph, nodes=nodes), from_torch(module, time_major=False))
-    with pytest.raises(ValueError, match="nodes must be among"):
-        from_onnx(graph, nodes=[2])

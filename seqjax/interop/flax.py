@@ -1,5 +1,6 @@
 """Flax's recurrent layers as ours, and our cells as Flax's."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -124,12 +125,9 @@ def _cell(cell: Any) -> Any:
             "from_flax takes exactly Flax's RNN, Bidirectional, LSTMCell, OptimizedLSTMCell, GRUCell and "
             f"SimpleCell, got a {type(cell).__name__}. Any other cell runs unconverted in `seqjax.scan`."
         )
-    for option, plain in ("residual", [False]), ("carry_init", [None, jax.nn.initializers.zeros]):
-        if getattr(cell, option, plain[0]) not in plain:
-            raise ValueError(
-                f"seqjax's cells cannot express this {type(cell).__name__}'s {option}. "
-                "Run the cell unconverted in `seqjax.scan`."
-            )
+    for option, is_set in ("residual", getattr(cell, "residual", False)), ("carry_init", _has_start(cell)):
+        if is_set:
+            raise _inexpressible(cell, option)
     kind, dense = KINDS[type(cell)], _dense_layers(cell)
     gates = [""] if "i" in dense else GATES["Flax"][kind]  # one matrix for all gates, or one for each
     if dense.keys() != {side + gate for side in "ih" for gate in gates}:
@@ -143,14 +141,40 @@ def _cell(cell: Any) -> Any:
     return cell_from("Flax", kind, Weights(*kernels, *map(_bias, sides)), **fields, **more)
 
 
+def _has_start(cell: Any) -> bool:
+    """Whether a cell's initial carry is other than zeros."""
+    if cell.carry_init in (None, jax.nn.initializers.zeros):
+        return False
+    width = getattr(cell, "features", None) or cell.hidden_features
+    return bool(cell.carry_init(jax.random.key(0), (64, width), jnp.float32).any())
+
+
+def _inexpressible(cell: Any, option: str) -> ValueError:
+    return ValueError(
+        f"seqjax's cells cannot express this {type(cell).__name__}'s {option}. "
+        "Run the cell unconverted in `seqjax.scan`."
+    )
+
+
+def _linear_arrays(cell: nnx.Module, linear: nnx.Module) -> dict[str, Array]:
+    if type(linear) is not nnx.Linear:
+        raise _inexpressible(cell, f"{type(linear).__name__}, which is not exactly nnx.Linear")
+    for option in ("dot_general", "promote_dtype"):  # the ways in for quantisation
+        if getattr(linear, option) is not inspect.signature(nnx.Linear.__init__).parameters[option].default:
+            raise _inexpressible(cell, option)
+    parameters = {"kernel": linear.kernel, "bias": linear.bias}
+    return {name: each[...] for name, each in parameters.items() if each is not None}
+
+
 def _dense_layers(cell: Any) -> dict[str, Any]:
     """The arrays of a cell's linear maps, under Linen's names: "i" or "h", then the gate if it has one."""
     if isinstance(cell, nnx.Module):
-        children = dict(nnx.iter_children(cell))
-        if other := [type(child).__name__ for child in children.values() if type(child) is not nnx.Linear]:
-            raise ValueError(f"A cell's linear maps must be exactly nnx.Linear, got a {other[0]}.")
-        arrays = {str(name): nnx.to_pure_dict(nnx.state(child)) for name, child in children.items()}
-        return {name.removeprefix("dense_").removesuffix("_"): each for name, each in arrays.items()}
+        children = {
+            name.removeprefix("dense_").removesuffix("_"): child
+            for name, child in vars(cell).items()
+            if isinstance(child, nnx.Module) and not isinstance(child, nnx.RngStream)
+        }
+        return {name: _linear_arrays(cell, child) for name, child in children.items()}
     if cell.scope is None or not cell.variables.get("params"):
         raise ValueError(
             f"A Linen module holds no weights, and none were found for this {type(cell).__name__}. "

@@ -7,15 +7,24 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from seqjax.cells.options import Activation
+from seqjax.interop.activations import Formula
 from seqjax.interop.layouts import Weights, cell_from
 from seqjax.interop.models import Converted, Layer, converted
 
 KINDS = {"LSTMCell": "LSTM", "GRUCell": "GRU", "SimpleRNNCell": "RNN"}
 RUNNERS = "LSTM", "GRU", "SimpleRNN", "RNN"
 MERGES = {"concat": "concat", "sum": "sum", "ave": "mean", "mul": "product"}
-ACTIVATIONS = {
-    name: name for name in ("tanh", "relu", "sigmoid", "hard_sigmoid", "hard_tanh", "softsign")
-} | {"linear": "identity"}
+ACTIVATIONS: dict[str, Activation] = {
+    **{name: name for name in ("tanh", "relu", "sigmoid", "hard_sigmoid", "hard_tanh", "softsign")},
+    "linear": "identity",
+    "elu": Formula("Elu", 1.0),
+    "gelu": Formula("Gelu"),
+    "leaky_relu": Formula("LeakyRelu", 0.2),
+    "selu": Formula("Selu"),
+    "silu": Formula("Swish"),
+    "softplus": Formula("Softplus"),
+}
 
 
 def from_keras(layer: Any, *, dtype: DTypeLike | None = None, rngs: nnx.Rngs | None = None) -> Converted:
@@ -47,6 +56,11 @@ def from_keras(layer: Any, *, dtype: DTypeLike | None = None, rngs: nnx.Rngs | N
     if len(layers) % 2 and len(between) == 1 and None not in between:
         layers, rates["dropout"] = layers[::2], between.pop()
     by_layer = [each for layer in layers for each in _layers(layer)]
+    if rates.get("dropout") and len(by_layer) > len(layers):
+        raise ValueError(
+            "seqjax has dropout between all layers or none, so it cannot express Dropout beside "
+            "StackedRNNCells, which have none between them. Leave out the Dropout layers."
+        )
     for ours, theirs in ("input_dropout", "dropout"), ("recurrent_dropout", "recurrent_dropout"):
         found = {getattr(cell, theirs) for each in by_layer for cell in each.cells}
         if len(found) > 1:
@@ -113,7 +127,7 @@ def _cell(cell: Any) -> Any:
     )
 
 
-def _activation(cell: Any, option: str) -> str:
+def _activation(cell: Any, option: str) -> Activation:
     function = getattr(cell, option)
     name = getattr(function, "__name__", repr(function))
     if not _is_from_keras(function) or name not in ACTIVATIONS:

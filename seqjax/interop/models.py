@@ -12,11 +12,12 @@ from jax.typing import DTypeLike
 
 from seqjax.cells import LearnedCarry, LSTMState
 from seqjax.cells.wrappers import innermost
+from seqjax.interop.activations import Formula
 from seqjax.interop.layouts import CELL_TYPES
 from seqjax.nn import Recurrent
 from seqjax.sequence.scans import Merge, layout_for, merged_width
 
-DESCRIBED_TYPES = {each.__name__: each for each in (*CELL_TYPES.values(), LearnedCarry, LSTMState)}
+DESCRIBED_TYPES = {each.__name__: each for each in (*CELL_TYPES.values(), LearnedCarry, LSTMState, Formula)}
 
 
 class Converted(Recurrent):

@@ -10,10 +10,11 @@ import numpy as np
 from seqjax.cells.base import working_dtype
 from seqjax.data import replacing
 from seqjax.extras import require
+from seqjax.interop import onnx_activations
 from seqjax.interop.exports import Stack, stack_of
-from seqjax.interop.layouts import activation_name, check_fields, join_gates, kind_of, weights_for
+from seqjax.interop.layouts import check_fields, join_gates, kind_of, weights_for
 from seqjax.interop.onnx_graph import REDUCTIONS
-from seqjax.interop.onnx_import import ACTIVATION_FIELDS, ACTIVATIONS, OPERANDS, PEEPHOLES
+from seqjax.interop.onnx_import import OPERANDS, PEEPHOLES
 from seqjax.sequence.scans import merged_width
 
 OPSET, IR_VERSION = 18, 8
@@ -87,7 +88,7 @@ class Graph:
         while isinstance(inputs[-1], str) and not inputs[-1]:
             inputs.pop()
         direction = "bidirectional" if len(cells) == 2 else "reverse" if reverse else "forward"
-        attributes |= _activations(cells)
+        attributes |= onnx_activations.to_attributes(cells)
         results = 2 + (kind == "LSTM") if finals else 1
         return self.add_node(kind, inputs, results, direction=direction, **attributes)
 
@@ -168,16 +169,3 @@ def _describe(cell: Any) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
             blocks = dict(zip("io" if cell.coupled else "ifo", cell.peepholes, strict=True))
             arrays["P"] = join_gates(blocks, PEEPHOLES)
     return kind, attributes, arrays
-
-
-def _activations(cells: Sequence[Any]) -> dict[str, Any]:
-    chosen = []
-    for cell in cells:
-        for field in ACTIVATION_FIELDS[kind_of(cell)]:
-            if (name := activation_name(getattr(cell, field))) not in ACTIVATIONS:
-                raise ValueError(f"ONNX cannot express {field}={name!r}. It has {list(ACTIVATIONS)}.")
-            chosen.append(ACTIVATIONS[str(name)])
-    attributes: dict[str, Any] = {"activations": [name for name, *_ in chosen]}
-    if parameters := [pair for _, *pair in chosen if pair]:
-        attributes["activation_alpha"], attributes["activation_beta"] = zip(*parameters, strict=True)
-    return attributes

@@ -1,8 +1,9 @@
 """Finds the recurrent nodes of an ONNX graph, the values of their weights, and what lies between them."""
 
 import dataclasses
+import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,18 +29,41 @@ class Scope:
 
     def constant(self, name: str) -> np.ndarray | None:
         """A value, or None if it may depend on the graph's inputs."""
-        onnx = require("onnx", extra="onnx")
         if name in self.initializers:
-            return onnx.numpy_helper.to_array(self.initializers[name])
-        values = self._upstream(name, lambda _: True)
-        if any(map(self.is_given, values)):
+            return require("onnx", extra="onnx").numpy_helper.to_array(self.initializers[name])
+        if any(map(self.is_given, self._upstream([name], lambda _: True))):
             return None
+        return self.evaluate([name], {})[0]
+
+    def evaluate(self, names: Sequence[str], known: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """Values that follow from the stored ones and those that are `known`."""
+        helper = require("onnx", extra="onnx").helper
+        values = self._upstream(names, lambda node: known.keys().isdisjoint(node.output)) - known.keys()
         nodes = {id(node): node for value, node in self.producers.items() if value in values}  # in order
         stored = [self.initializers[value] for value in values if value in self.initializers]
-        output = onnx.helper.make_empty_tensor_value_info(name)
-        graph = onnx.helper.make_graph(list(nodes.values()), "constant", [], [output], stored)
+        inputs, outputs = ([*map(helper.make_empty_tensor_value_info, each)] for each in (known, names))
+        graph = helper.make_graph(list(nodes.values()), "part", inputs, outputs, stored)
         opsets = {opset.domain: opset.version for opset in self.model.opset_import}
-        return require("onnx.reference", extra="onnx").ReferenceEvaluator(graph, opsets).run(None, {})[0]
+        evaluator = require("onnx.reference", extra="onnx").ReferenceEvaluator
+        try:
+            return evaluator(graph, opsets).run(None, dict(known))
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            raise ValueError(
+                f"{names[0]!r} cannot be computed from the stored values ({error}). "
+                "Export with constant folding."
+            ) from error
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, list[int | None]]:
+        """The shapes that ONNX can infer, with None for a free or unknown size."""
+        model = require("onnx", extra="onnx").shape_inference.infer_shapes(self.model, data_prop=True)
+        graphs = [model.graph, *(graph for node, _ in all_nodes(model) for graph in _subgraphs(node))]
+        return {name: list(tensor.dims) for name, tensor in self.initializers.items()} | {
+            value.name: [size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim]
+            for graph in graphs
+            for value in (*graph.input, *graph.value_info, *graph.output)
+            if (tensor := value.type.tensor_type).HasField("shape")
+        }
 
     def origin(self, name: str, through: tuple[str, ...] = COPYING_OPERATORS) -> str:
         """The value that `name` copies its elements from."""
@@ -47,9 +71,13 @@ class Scope:
             name = self.producers[name].input[0]
         return name
 
-    def sources(self, name: str) -> set[str]:
-        """The values whose elements, and not only whose shapes, reach this one."""
-        return self._upstream(name, lambda node: node.op_type not in SHAPE_OPERATORS)
+    def sources(self, name: str, known: Collection[str] = ()) -> set[str]:
+        """The values whose elements, and not only whose shapes, reach this one, but for the `known` ones."""
+
+        def follows(node: Any) -> bool:
+            return node.op_type not in SHAPE_OPERATORS and not any(each in known for each in node.output)
+
+        return self._upstream([name], follows).difference(known)
 
     def is_given(self, name: str) -> bool:
         """Whether a value is not stored and we cannot compute it: an input, a branch's result, or noise."""
@@ -57,30 +85,13 @@ class Scope:
             return name not in self.initializers
         return bool(_subgraphs(node)) or node.op_type.startswith("Random")
 
-    def stored_state(self, name: str) -> Any:
-        """An initial state, or something that broadcasts to it. None if it comes from the graph's inputs."""
-        if any(map(self.is_given, self.sources(name))):
-            return None
-        if (state := self.constant(self.origin(name, ("Expand", "Identity")))) is not None:
-            return state
-        origin = self.origin(name)  # sized by the batch, then cut up by layer: we can follow only one value
-        if origin in self.producers and self.producers[origin].op_type == "ConstantOfShape":
-            value = attributes(self.producers[origin]).get("value")
-            return 0 if value is None else require("onnx", extra="onnx").numpy_helper.to_array(value).item()
-        if (state := self.constant(origin)) is not None and np.all(state == state.flat[0]):
-            return state.flat[0]
-        raise ValueError(
-            f"the initial state {name!r} is computed from stored values and the size of the batch, in a way "
-            "that seqjax cannot follow. Export with a fixed batch size, or with the state as an input."
-        )
-
     def axes(self, node: Any) -> list[int] | None:
         """The axes of a Squeeze or a reduction: an attribute in old opsets, an operand in new ones."""
         axes = self.constant(node.input[1]) if any(node.input[1:]) else attributes(node).get("axes")
         return None if axes is None else list(axes)
 
-    def _upstream(self, name: str, follows: Callable[[Any], bool]) -> set[str]:
-        seen, pending = {""}, [name]
+    def _upstream(self, names: Sequence[str], follows: Callable[[Any], bool]) -> set[str]:
+        seen, pending = {""}, list(names)
         while pending:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
@@ -94,18 +105,22 @@ def attributes(node: Any) -> dict[str, Any]:
     return {attribute.name: _decoded(helper.get_attribute_value(attribute)) for attribute in node.attribute}
 
 
+def scope_of(model: Any, outer: Scope | None = None, graph: Any = None) -> Scope:
+    """The scope of the main graph, or of a `graph` within `outer`."""
+    graph = graph or model.graph
+    producers = {name: node for node in graph.node for name in node.output if name}
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    if outer is None:
+        return Scope(model, graph, ChainMap(producers), ChainMap(initializers))
+    return Scope(
+        model, graph, outer.producers.new_child(producers), outer.initializers.new_child(initializers)
+    )
+
+
 def all_nodes(model: Any, outer: Scope | None = None, graph: Any = None) -> Iterator[tuple[Any, Scope]]:
     """Every node with its scope, in order, those in branches and loop bodies included."""
-    graph = graph or model.graph
-    scope = Scope(
-        model,
-        graph,
-        ChainMap(
-            {name: node for node in graph.node for name in node.output}, outer.producers if outer else {}
-        ),
-        ChainMap({tensor.name: tensor for tensor in graph.initializer}, outer.initializers if outer else {}),
-    )
-    for node in graph.node:
+    scope = scope_of(model, outer, graph)
+    for node in scope.graph.node:
         yield node, scope
         for subgraph in _subgraphs(node):
             yield from all_nodes(model, scope, subgraph)
@@ -151,6 +166,11 @@ def obstacle(first: Any, second: Any, scope: Scope) -> str | None:
         axes = moved
     if axes != input_axes(second):
         return f"it reads that node's outputs as {axes}"
+    sizes = [
+        dict(zip(input_axes(n), scope.shapes.get(n.input[0], ()), strict=False)) for n in (first, second)
+    ]
+    if any(len({each.get(axis) for each in sizes} - {None}) > 1 for axis in ("time", "batch")):
+        return "a Reshape between them mixes time and batch"
     states = {value for state in second.input[5:7] for value in scope.sources(state)}
     if any(scope.producers[value].op_type in CELL_TYPES for value in states if value in scope.producers):
         return "its initial state comes from a recurrent node"
