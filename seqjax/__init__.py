@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from seqjax.versions import check_versions
+
 if TYPE_CHECKING:
     from seqjax import baselines, data, decode, heads, interop, nn, testing, train
     from seqjax.cells import (
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from seqjax.flow import gradient_flow, plot_gradient_flow
     from seqjax.sequence import bidirectional, explain, pool, scan, stack, stack_step
     from seqjax.train import fit
+
+check_versions()
 
 __version__ = "0.1.0"
 __all__ = [
