@@ -20,6 +20,23 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    """The kernels that a test has built. With none it fails, as the portable loop gives the same results."""
+    from seqjax.engine.backends.pallas.gpu import kernel  # which older versions of jax cannot import
+
+    built, build = [], kernel.call
+
+    def recorded(plan, *args, **options):
+        built.append(plan)
+        return build(plan, *args, **options)
+
+    monkeypatch.setattr(kernel, "call", recorded)
+    jax.clear_caches()
+    yield built
+    assert built, "no GPU kernel ran"
+
+
 def gradient(implementation, cells, xs, kernels=2, **options):
     """A compiled function for the outputs and all gradients of a bidirectional layer."""
 
@@ -67,11 +84,16 @@ def test_the_highest_precision_matches_lax_scan(name, rows, steps, units):
     assert_close(got, want, 2e-5)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_steps(seed, monkeypatch):
+def test_random_steps(launches, monkeypatch):
     """The kernel takes about half of them, and the portable loop the rest."""
     monkeypatch.setattr(gpu, "is_faster", lambda *_: True)
-    random_steps.check(seed, [None])
+    served = []
+    for seed in range(24):
+        launches_before = len(launches)
+        random_steps.check(seed, [None])
+        if len(launches) > launches_before:
+            served.append(seed)
+    assert len(served) >= 8, served
 
 
 def largest_error(got, want):
