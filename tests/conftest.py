@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import jax
@@ -5,11 +6,34 @@ import pytest
 
 from seqjax.engine.backends.pallas import gpu
 
-if jax.__version_info__ < (0, 11):  # XLA's older emitters compile faster, and compiling is most of the work
+# XLA's older emitters compile faster, and compiling is most of the work.
+# With XLA_FLAGS set and empty, the tests compile as a user's program does.
+if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
+
+
+# Examples cannot skip themselves. These need a library from the extra `peers`.
+EXAMPLES_OF_PEERS = {
+    "seqjax.interop.keras.from_keras": ["keras"],
+    "seqjax.interop.torch_export.to_torch": ["torch"],
+    "seqjax.interop.torch_import.from_torch": ["torch"],
+    "test_page[interop]": ["torch", "onnxruntime"],
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for peer in EXAMPLES_OF_PEERS.get(item.name, []):
+            if importlib.util.find_spec(peer) is None:
+                item.add_marker(pytest.mark.skip(f"could not import {peer!r}"))
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)

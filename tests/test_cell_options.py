@@ -150,8 +150,7 @@ def test_values_and_gradients_with_a_learned_carry_and_recurrent_dropout(name, o
 @pytest.mark.parametrize(
     ("name", "options", "theirs"), [("LSTM", {"projection_size": 5}, {"proj_size": 5}), ("GRU", {}, {})]
 )
-def test_cells_without_a_bias_equal_pytorch(name, options, theirs):
-    torch = pytest.importorskip("torch")
+def test_cells_without_a_bias_equal_pytorch(name, options, theirs, torch):
     cell, xs = random_cell(getattr(seqjax, f"{name}Cell"), use_bias=False, **options), noise(3, 4, INPUTS)
     layer = getattr(torch.nn, name)(INPUTS, HIDDEN, bias=False, batch_first=True, **theirs)
     layer.load_state_dict(

@@ -90,8 +90,7 @@ def pytorch_layer(torch, name, weights, carry, xs, reverse):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("name", ["tanh", "relu", "lstm", "gru"])
-def test_the_equations_are_pytorchs(name, reverse):
-    torch = pytest.importorskip("torch")
+def test_the_equations_are_pytorchs(name, reverse, torch):
     weights, state, (xs,) = (
         [torch.tensor(a, requires_grad=True) for a in jax.tree.leaves(tree)]
         for tree in in_float64(case(name))

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 from seqjax import heads
 
@@ -16,15 +14,20 @@ OUTPUTS = RNG.normal(size=(3, 4, 5)).astype(np.float32)
 LABELS = RNG.integers(5, size=(3, 4))
 TARGETS = RNG.random((3, 4, 5)).astype(np.float32)
 
+
+def in_pytorch(name, **options):
+    return lambda *args: getattr(pytest.importorskip("torch.nn.functional"), name)(*args, **options)
+
+
 LOSSES = {
-    "cross_entropy": (heads.cross_entropy, F.cross_entropy, LABELS),
+    "cross_entropy": (heads.cross_entropy, in_pytorch("cross_entropy"), LABELS),
     "smoothed": (
         lambda *args, **kwargs: heads.cross_entropy(*args, label_smoothing=0.2, **kwargs),
-        lambda *args: F.cross_entropy(*args, label_smoothing=0.2),
+        in_pytorch("cross_entropy", label_smoothing=0.2),
         LABELS,
     ),
-    "binary": (heads.binary_cross_entropy, F.binary_cross_entropy_with_logits, TARGETS),
-    "squared_error": (heads.squared_error, F.mse_loss, TARGETS),
+    "binary": (heads.binary_cross_entropy, in_pytorch("binary_cross_entropy_with_logits"), TARGETS),
+    "squared_error": (heads.squared_error, in_pytorch("mse_loss"), TARGETS),
     "masked_mean": (lambda x, _, **kwargs: heads.masked_mean(x, **kwargs), lambda x, _: x.mean(), TARGETS),
 }
 METRICS = {
@@ -43,7 +46,7 @@ def spoiled(array):
 @pytest.mark.parametrize("name", HEADS)
 @pytest.mark.parametrize("padding", [{"lengths": LENGTHS}, {"mask": REAL}], ids=["lengths", "mask"])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_value_and_gradient_are_those_of_the_real_steps(name, padding, transform):
+def test_value_and_gradient_are_those_of_the_real_steps(name, padding, transform, torch):
     head, oracle, targets = HEADS[name]
     value, gradient = transform(jax.value_and_grad(head))(spoiled(OUTPUTS), spoiled(targets), **padding)
 
@@ -84,8 +87,10 @@ def test_lengths_and_mask_combine():
     assert heads.masked_mean([[1, 2, 4, 8]], lengths=[3], mask=[[1, 0, 1, 1]]) == 2.5
 
 
-def test_one_label_a_sequence_with_a_mask_over_rows():
-    expected = F.cross_entropy(torch.tensor(OUTPUTS[[0, 2], 0]), torch.tensor(LABELS[[0, 2], 0]))
+def test_one_label_a_sequence_with_a_mask_over_rows(torch):
+    expected = torch.nn.functional.cross_entropy(
+        torch.tensor(OUTPUTS[[0, 2], 0]), torch.tensor(LABELS[[0, 2], 0])
+    )
     np.testing.assert_allclose(
         heads.cross_entropy(OUTPUTS[:, 0], LABELS[:, 0], mask=LENGTHS > 0), expected, 1e-5
     )

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import torch
 from flax import nnx
 from scipy.special import log_softmax
 from support import noise
@@ -51,7 +50,7 @@ def test_the_likelihood_of_every_sequence_of_labels():
     np.testing.assert_array_equal(got == -np.inf, expected == 0)
 
 
-def test_loss_and_gradient_leave_out_padding_and_impossible_rows():
+def test_loss_and_gradient_leave_out_padding_and_impossible_rows(torch):
     labels = np.array([[1, 1, 2], [2, 9, 9], [9, 9, 9], [9, 9, 9], [1, 1, 2], [2, 9, 9]])
     label_lengths, kept = np.array([3, 1, 0, 0, 3, 1]), [0, 1, 3, 5]
     with pytest.warns(RuntimeWarning, match="impossible"):

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from flax import nnx
 from scipy.special import expit, softmax
 from support import assert_close, noise
@@ -80,7 +79,7 @@ def test_a_head_takes_a_sharded_batch(name, kind):
     assert {leaf.sharding.spec[0] for leaf in jax.tree.leaves(results)} == {"rows"}
 
 
-def torch_mixture(outputs):
+def torch_mixture(torch, outputs):
     means, raw = (half.unflatten(-1, (3, 2)) for half in outputs[..., 3:].chunk(2, -1))
     normal = torch.distributions.Independent(torch.distributions.Normal(means, 0.1 + raw.exp()), 1)
     return torch.distributions.MixtureSameFamily(
@@ -88,7 +87,7 @@ def torch_mixture(outputs):
     )
 
 
-def test_mixture_loss_gradient_and_mean_are_pytorchs():
+def test_mixture_loss_gradient_and_mean_are_pytorchs(torch):
     def loss(outputs):
         mixture = heads.gaussian_mixture(outputs, 3, min_scale=0.1)
         return heads.mixture_loss(mixture, spoiled(VECTORS), mask=REAL), heads.mixture_predict(
@@ -96,9 +95,9 @@ def test_mixture_loss_gradient_and_mean_are_pytorchs():
         )
 
     outputs = torch.tensor(noise(3, 4, 15), requires_grad=True)
-    expected = -torch_mixture(outputs).log_prob(torch.tensor(VECTORS))[torch.tensor(REAL)].mean()
+    expected = -torch_mixture(torch, outputs).log_prob(torch.tensor(VECTORS))[torch.tensor(REAL)].mean()
     expected.backward()
-    mean = torch_mixture(outputs).mean.detach().numpy() * REAL[..., None]
+    mean = torch_mixture(torch, outputs).mean.detach().numpy() * REAL[..., None]
     got = jax.jit(jax.value_and_grad(loss, has_aux=True))(spoiled(noise(3, 4, 15)))
     assert_close(got, (expected.item(), mean, outputs.grad.numpy()))
 
