@@ -93,7 +93,7 @@ def test_random_steps(launches, monkeypatch):
         random_steps.check(seed, [None])
         if len(launches) > launches_before:
             served.append(seed)
-    assert len(served) >= 8, served
+    assert len(served) >= 12, served
 
 
 def largest_error(got, want):
