@@ -21,6 +21,7 @@ SHORTEST, MOST_HELD_OUT, MOST_COUNTED = 1_000, 200_000, 10_000_000  # characters
 EPOCH, EXCERPTS = 1_000_000, 50  # of a longer text, an epoch reads this many characters, in this many pieces
 PASSAGES, PASSAGE = 10, 200  # so many held-out passages, of this length, are looked for in the training text
 MARKOV_ORDERS, LONGEST_SAMPLE = range(1, 8), 100_000
+CONTEXT = 256  # transformers are often scored on windows of this many characters, each from an empty context
 
 QUICK = Recipe(model={}, rows=32, width=64, epochs=3, learning_rate=1e-2, weight_decay=0.05)
 QUICK_SIZES = {  # about 100,000 parameters each, for English
@@ -99,13 +100,15 @@ def compare(options: Options) -> None:
             settings |= recipe.model
             model = Writer(**settings, rngs=nnx.Rngs(options.seed))
             result = learn(kind, model, settings, recipe, training, validation, folder, options.seed)
-        models[kind], results[kind] = model, {"test": evaluate(model, test)} | result
+        scores = {"test": evaluate(model, test), "test_in_windows": evaluate(model, in_windows(test[0]))}
+        models[kind], results[kind] = model, scores | result
 
     chosen = folder.choose(results)
     show("", "Negative log-likelihood of the end of the text, in nats a character:")
-    show(
-        *(f"  {kind:<7} {r['test']:.3f}  ({r['parameters']:,} parameters)" for kind, r in results.items()), ""
-    )
+    for kind, r in results.items():
+        windowed = f"{r['test_in_windows']:.3f} in windows of {CONTEXT}"
+        show(f"  {kind:<7} {r['test']:.3f}  ({r['parameters']:,} parameters)  {windowed}")
+    show("")
     write_sample(models[chosen], options, folder)
 
 
@@ -124,6 +127,15 @@ def split(text: str) -> tuple[str, str, str]:
     """Training text; the first 4% for validation; the last 10%, and the character before it, for the test."""
     start, end = min(len(text) // 25, MOST_HELD_OUT // 4), max(len(text) * 9 // 10, len(text) - MOST_HELD_OUT)
     return text[start:end], text[:start], text[end - 1 :]
+
+
+def in_windows(ids: np.ndarray, width: int = CONTEXT) -> list[np.ndarray]:
+    """Sequences of `width` targets, each with only the character before its first to start from.
+
+    >>> [window.tolist() for window in in_windows(np.arange(6), width=2)]
+    [[0, 1, 2], [2, 3, 4], [4, 5]]
+    """
+    return [ids[start : start + width + 1] for start in range(0, len(ids) - 1, width)]
 
 
 def excerpts(text: str, seed: int, most: int = EPOCH) -> list[str]:
