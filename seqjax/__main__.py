@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from seqjax.tasks.terminal import printable
+from seqjax.tasks.terminal import plain_warnings, printable
 
 TASKS = {
     "cloze": "Fill in masked characters with a forward and a bidirectional LSTM.",
@@ -33,10 +33,11 @@ def main(args: Sequence[str] | None = None) -> int:
         flags = [tyro.conf.FlagCreatePairsOff]
         options = tyro.cli(task.Options, prog=f"seqjax {name}", args=args[1:], config=flags)
         options.check()
-        if options.processes is None:
-            task.run(options)
-        else:
-            importlib.import_module("seqjax.tasks.several_hosts").run_on_hosts(task.run, options)
+        with plain_warnings():
+            if options.processes is None:
+                task.run(options)
+            else:
+                importlib.import_module("seqjax.tasks.several_hosts").run_on_hosts(task.run, options)
     except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"seqjax {name}: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -37,6 +37,8 @@ AS_SAVED = {
     "trailing-tab.conllu": SAMPLE.replace("_\n", "_\t\n").encode(),
     "decomposed.conllu": unicodedata.normalize("NFD", SAMPLE).encode(),
     "lower-case-tags.conllu": SAMPLE.replace("AUX", "aux").encode(),
+    "joined.conllu": b"".join(f"{block}\n\n".encode("utf-8-sig") for block in SAMPLE.split("\n\n")),
+    "plus.conllu": ("# global.columns = ID FORM LEMMA UPOS XPOS FEATS\n" + SAMPLE).encode(),
     "UPPER.CONLLU.GZ": gzip.compress(SAMPLE.encode(), mtime=0),
 }
 MALFORMED = {
@@ -45,6 +47,7 @@ MALFORMED = {
     "truncated.conllu": (SAMPLE.encode()[:95], "line 4: .*10 columns"),
     "no-blank-line.conllu": (SAMPLE.replace("\n\n", "\n").encode(), "line 8: expected the ID 5, got '1'"),
     "no-form.conllu": (SAMPLE.replace("1\tdo", "1\t").encode(), "line 3: .*FORM"),
+    "plus.conllu": (("# global.columns = ID FORM UPOS\n" + SAMPLE).encode(), "line 1: the columns must"),
     "cp949.conllu": (SAMPLE.encode("cp949", "ignore"), "line 9: text must be UTF-8"),
     "truncated.gz": (gzip.compress(SAMPLE.encode(), mtime=0)[:-20], "complete gzip stream"),
     "plain.gz": (SAMPLE.encode(), "complete gzip stream"),
@@ -55,6 +58,16 @@ MALFORMED = {
 def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(AS_SAVED[name])
     assert [(s.words, s.tags) for s in read_conllu(tmp_path / name)] == EXPECTED
+
+
+@pytest.mark.parametrize("form", [" ", "   ", "\xa0", "\u3000", "\u2028"])
+def test_white_space_may_be_a_word(tmp_path, form):
+    text = SAMPLE.replace("1\tdo\tdo\tAUX", f"1\t{form}\t{form}\tSPACE")
+    (tmp_path / "in").write_bytes(text.encode())
+    sentences = read_conllu(tmp_path / "in")
+    assert (sentences[0].words, sentences[0].tags[0]) == ((form, "n't", "#", "_"), "SPACE")
+    write_conllu(tmp_path / "out", sentences)
+    assert (tmp_path / "out").read_bytes() == text.encode()
 
 
 def test_fine_tags_are_read(tmp_path):
@@ -89,6 +102,43 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         file.write(b"new")
         raise OSError("disk full")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_of_two_writers_at_once_the_last_wins_whole(tmp_path):
+    with replacing(tmp_path / "file") as first:
+        first.write(b"first")
+        with replacing(tmp_path / "file") as second:
+            second.write(b"second, and longer")
+        assert (tmp_path / "file").read_bytes() == b"second, and longer"
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"first"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_a_replaced_file_keeps_its_mode_and_the_link_to_it(tmp_path, mode):
+    (tmp_path / "file").touch()
+    (tmp_path / "file").chmod(mode)
+    (tmp_path / "link").symlink_to("file")
+    with replacing(tmp_path / "link") as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == mode  # private while it is written, too
+        file.write(b"new")
+    assert (tmp_path / "link").is_symlink()
+    assert ((tmp_path / "file").read_bytes(), (tmp_path / "file").stat().st_mode & 0o777) == (b"new", mode)
+
+
+def test_a_new_file_has_the_usual_mode_and_any_legal_name(tmp_path):
+    (tmp_path / "usual").touch()
+    with replacing(path := tmp_path / ("x" * 255)):
+        pass
+    assert path.stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        with replacing(tmp_path / "pipe") as file:
+            file.write(b"new")
+        assert reader.read() == b"new"
+    assert (tmp_path / "pipe").is_fifo()
 
 
 @pytest.mark.skipif(not os.environ.get("SEQJAX_DATA_DIR"), reason="needs the treebanks in SEQJAX_DATA_DIR")

@@ -1,38 +1,11 @@
-"""Protein files, and `seqjax protein`."""
+"""`seqjax protein`."""
 
 import json
-import os
 
 import numpy as np
-import pytest
 
 from seqjax.__main__ import main
-from seqjax.data import Protein, dataset_files, read_proteins
 from seqjax.tasks import protein
-
-
-def test_a_file_as_people_save_it(tmp_path):
-    (tmp_path / "p").write_bytes(
-        "# note\r\n\r\n<>\r\nG _\r\nv\tE \r\nEND\r\n<>\r\nA h\r\n<>\r\nX C".encode("utf-8-sig")
-    )
-    assert read_proteins(tmp_path / "p") == [Protein("GV", "_e"), Protein("A", "h"), Protein("X", "_")]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"), [("<>\nG _\nV", "p, line 3: expected"), ("<>\nend", "p: .* got none")]
-)
-def test_a_bad_file_is_named(content, cause, tmp_path):
-    (tmp_path / "p").write_text(content)
-    with pytest.raises(ValueError, match=cause):
-        read_proteins(tmp_path / "p")
-
-
-@pytest.mark.skipif(not os.environ.get("SEQJAX_DATA_DIR"), reason="needs the proteins in SEQJAX_DATA_DIR")
-def test_always_coil_scores_as_published():
-    training, test = map(read_proteins, dataset_files("qian-sejnowski").values())
-    structures = ["".join(p.structure for p in part) for part in (training, test)]
-    assert (len(training), len(test), *map(len, structures)) == (111, 17, 18_105, 3_520)
-    assert round(100 * structures[1].count("_") / 3_520, 1) == 54.6
 
 
 def chains(count, seed):

@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-import soundfile
+from sound_files import encoded
 from support import examples, run_script
 
 from seqjax.__main__ import main
@@ -60,7 +60,8 @@ def test_it_learns_a_folder_and_scores_the_speaker_held_out(run):
 
 
 def test_a_saved_model_transcribes_any_sound(run, tmp_path, capsys):
-    soundfile.write(tmp_path / "a.FLAC", np.outer(say("n하é하", 44_100), [0.1, 0.05]), 44_100, "PCM_24")
+    stereo = np.outer(say("n하é하", 44_100), [0.1, 0.05])
+    (tmp_path / "a.FLAC").write_bytes(encoded(stereo, "flac", "flac", 44_100))
     (tmp_path / "a.txt").write_text("N하E\u0301N", encoding="utf-8-sig")
     write_audio(tmp_path / "b.wav", np.zeros(8_000), 8_000)
     write_audio(tmp_path / "c.wav", [0.1], 48_000)

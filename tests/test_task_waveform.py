@@ -9,7 +9,7 @@ from flax import nnx
 from scipy.signal import lfilter
 
 from seqjax.__main__ import main
-from seqjax.data.audio import read_audio, write_audio
+from seqjax.data import LeftOutWarning, read_audio, write_audio
 from seqjax.tasks import waveform
 from seqjax.tasks.waveform_model import Synthesizer, autoregression, cut
 from seqjax.train import load_model
@@ -85,9 +85,10 @@ def test_the_cells_have_equal_numbers_of_parameters(cell, size):
 def test_with_enough_files_whole_ones_are_held_out(tmp_path):
     for index in range(10):
         write_audio(tmp_path / f"{index}.wav", resonance(100, index), 8_000)
-    assert [[len(r.samples) for r in split] for split in waveform.own_splits(tmp_path)] == [
-        [100] * n for n in (8, 1, 1)
-    ]
+    write_audio(tmp_path / "click.wav", [0.5], 8_000)
+    with pytest.warns(LeftOutWarning, match=r"click\.wav': under 30 samples"):
+        splits = waveform.own_splits(tmp_path)
+    assert [[len(r.samples) for r in split] for split in splits] == [[100] * n for n in (8, 1, 1)]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ from seqjax.data.audio import FINEST_STEP, Audio, audio_files, read_audio, write
 from seqjax.data.batching import Bucket, Packing, bucket_batches, bucket_length, pack, pad
 from seqjax.data.conllu import Sentence, read_conllu, write_conllu
 from seqjax.data.datasets import DATASETS, dataset_files
-from seqjax.data.files import files_below, read_text, replacing
+from seqjax.data.files import read_text, replacing
+from seqjax.data.folders import files_below
+from seqjax.data.left_out import LeftOutWarning, warn_of_files
 from seqjax.data.music import KEYS, read_midi, read_piano_rolls, write_midi
-from seqjax.data.proteins import AMINO_ACIDS, STRUCTURES, Protein, read_proteins
+from seqjax.data.proteins import AMINO_ACIDS, STRUCTURES, Protein, read_named_proteins, read_proteins
 from seqjax.data.recordings import (
     Recording,
     Splits,
@@ -28,6 +30,7 @@ __all__ = [
     "STRUCTURES",
     "Audio",
     "Bucket",
+    "LeftOutWarning",
     "Packing",
     "Protein",
     "Recording",
@@ -47,6 +50,7 @@ __all__ = [
     "read_conllu",
     "read_fsdd",
     "read_midi",
+    "read_named_proteins",
     "read_piano_rolls",
     "read_proteins",
     "read_recordings",
@@ -54,6 +58,7 @@ __all__ = [
     "read_transcript",
     "replacing",
     "split_recordings",
+    "warn_of_files",
     "windows",
     "write_audio",
     "write_conllu",

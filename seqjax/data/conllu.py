@@ -11,6 +11,7 @@ from pathlib import Path
 from seqjax.data.files import is_gzipped, read_text, replacing
 
 COLUMNS, ID, FORM, UPOS, XPOS = 10, 0, 1, 3, 4
+FIRST_COLUMNS = ["ID", "FORM", "LEMMA", "UPOS", "XPOS"]
 RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
 UNIVERSAL_TAG = re.compile("ADJ|ADP|ADV|AUX|[CS]CONJ|DET|INTJ|NOUN|NUM|PART|PRON|PROPN|PUNCT|SYM|VERB|X")
 
@@ -46,7 +47,8 @@ def read_conllu(path: str | Path) -> list[Sentence]:
     """Read a CoNLL-U file, plain or gzipped. A malformed one raises `ValueError` with the line and cause."""
     sentences: list[Sentence] = []
     block: list[str] = []
-    for number, line in enumerate([*read_text(path).split("\n"), ""], start=1):
+    text = read_text(path).replace("\n\ufeff", "\n")  # files joined end to end each bring their BOM
+    for number, line in enumerate([*text.split("\n"), ""], start=1):
         if line.strip():
             block.append(line)
         elif block:
@@ -72,6 +74,7 @@ def _parse(lines: list[str], path: str | Path, first_line: int) -> Sentence:
     fine_tags: list[str | None] = []
     for number, line in enumerate(lines, start=first_line):
         if line.lstrip().startswith("#"):
+            _check_columns(line, path, number)
             continue
         row = line.split("\t")
         if len(row) < COLUMNS or "".join(row[COLUMNS:]).strip():
@@ -79,7 +82,8 @@ def _parse(lines: list[str], path: str | Path, first_line: int) -> Sentence:
                 f"{path}, line {number}: a CoNLL-U line has {COLUMNS} columns separated by tabs, got "
                 f"{len(row)} in {line[:60]!r}. Fill empty columns with _, and start comments with #."
             )
-        word_id, form = row[ID].strip(), row[FORM].strip()
+        word_id = row[ID].strip()
+        form = row[FORM].strip() or row[FORM]  # spaCy makes a word of extra white space
         if word_id == str(len(words) + 1):
             if not form:
                 raise ValueError(f"{path}, line {number}: a word needs a FORM in column 2, got none.")
@@ -92,6 +96,16 @@ def _parse(lines: list[str], path: str | Path, first_line: int) -> Sentence:
                 "Number each sentence's words from 1, with blank lines between sentences only."
             )
     return Sentence(tuple(lines), tuple(words), tuple(tags), tuple(fine_tags))
+
+
+def _check_columns(comment: str, path: str | Path, number: int) -> None:
+    """CoNLL-U Plus may put other columns where ours are."""
+    key, _, names = comment.partition("=")
+    if key.strip("# ") == "global.columns" and names.split()[: len(FIRST_COLUMNS)] != FIRST_COLUMNS:
+        raise ValueError(
+            f"{path}, line {number}: the columns must start with {' '.join(FIRST_COLUMNS)}, "
+            f"got {names.strip()[:60]!r}. Export it as plain CoNLL-U."
+        )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,10 +1,15 @@
 """Reading text, and writing files so that a failure never leaves half of one."""
 
 import contextlib
+import errno
+import functools
 import gzip
 import os
+import secrets
+import shutil
+import stat
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,28 +55,43 @@ def _exceeds(path: str | Path, size: int) -> bool:
         return file.seek(size + 1) > size
 
 
-def files_below(folder: str | Path, suffixes: Collection[str]) -> list[Path]:
-    """The files in a folder and below it that end in one of `suffixes`, in any case. None is hidden."""
-    return sorted(
-        file
-        for file in Path(folder).rglob("*")
-        if file.suffix.lower() in suffixes
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    )
-
-
 @contextlib.contextmanager
 def replacing(path: str | Path) -> Iterator[BinaryIO]:
-    """Open a binary file that takes the place of `path` only once it is complete and on disk."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """Open a binary file that takes the place of `path` only once it is complete and on disk.
+
+    As with `open`, a link is written through, an existing file keeps its mode, and a read-only one is
+    refused. Of several writers at once, the last to finish wins whole.
+    """
+    if Path(path).exists() and not Path(path).is_file():  # a device or a pipe cannot be replaced
+        with open(path, "wb") as file:
+            yield file
+        return
+    target = Path(os.path.realpath(path))
+    if target.is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(8)}.partial")
+    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
     try:
-        with partial.open("wb") as file:
+        with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+            if target.exists():
+                _copy_permissions(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: Path, destination: Path) -> None:
+    """The group, the owner and the mode, as far as the user and the file system allow."""
+    status = source.stat()
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):
+            os.chown(destination, -1, status.st_gid)
+            os.chown(destination, status.st_uid, -1)
+    with contextlib.suppress(OSError):
+        shutil.copymode(source, destination)

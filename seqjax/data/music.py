@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from seqjax.data.files import is_gzipped, replacing
+from seqjax.data.left_out import warn_left_out
 from seqjax.data.midi import read_notes
 from seqjax.extras import require
 
@@ -18,12 +19,15 @@ def read_midi(path: str | Path, *, steps_per_beat: int = 2) -> np.ndarray:
     """The keys held at each step of a MIDI file of type 0 or 1, from its first note to its last.
 
     Time is counted in beats, so tempo plays no part. A note is rounded to whole steps, at least one.
-    Drums (channel 10), the pedal and notes beyond the piano's range are left out.
+    Drums (channel 10) and the pedal are ignored. A `LeftOutWarning` counts notes beyond the piano's range.
     """
     _check_grid(steps_per_beat)
     notes, ticks_per_beat = read_notes(path)
     notes[:, 0] -= LOWEST_NOTE
-    notes = notes[(notes[:, 0] >= 0) & (notes[:, 0] < KEYS)]
+    on_piano = (notes[:, 0] >= 0) & (notes[:, 0] < KEYS)
+    if beyond := (~on_piano).sum():
+        warn_left_out(f"{path}: left out {beyond:,} of {len(notes):,} notes, beyond the piano's range.")
+    notes = notes[on_piano]
     if not len(notes):
         return np.zeros((0, KEYS), bool)
     starts, ends = np.floor(notes.T[1:] * steps_per_beat / ticks_per_beat + 0.5).astype(np.int64)

@@ -1,8 +1,10 @@
 """Collections of recordings: a user's folder, or the Free Spoken Digit Dataset."""
 
+import collections
 import gzip
 import hashlib
 import io
+import os
 import re
 import tarfile
 import unicodedata
@@ -13,8 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqjax.data.audio import audio_files, audio_header, decode_audio, read_audio
+from seqjax.data.audio import SUFFIXES, audio_files, audio_header, decode_audio, read_audio
 from seqjax.data.files import read_text
+from seqjax.data.left_out import warn_of_files
 
 LOWEST_RATE, HIGHEST_RATE = 8_000, 16_000
 MOST_HOURS = 5  # in a folder: 1.2 GB at 16 kHz
@@ -45,17 +48,15 @@ class Splits(NamedTuple):
 def read_recordings(
     path: str | Path, *, transcripts: bool = False, dequantize: bool = False
 ) -> list[Recording]:
-    """Every sound in a folder of at most `MOST_HOURS`, once however often it was copied.
+    """Every sound in a folder of at most `MOST_HOURS`. A `LeftOutWarning` names copies, which count once.
 
     All get the lowest rate among the files, but at least 8 and at most 16 kHz. A file's speaker is the
     sub-folder of `path` that it lies in. With `transcripts`, each needs one: see `read_transcript`.
     """
     files = audio_files(path)
-    seconds, rates = zip(*map(audio_header, files), strict=True)
-    if (hours := sum(seconds) / 3_600) > MOST_HOURS:
-        raise ValueError(f"{path}: a folder may hold {MOST_HOURS} hours, got {hours:.2f}. Use a part of it.")
-    rate = int(np.clip(min(rates), LOWEST_RATE, HIGHEST_RATE))
+    rate = _common_rate(files, path)
     distinct: dict[bytes, Recording] = {}
+    copies = []
     for file in files:
         transcript = read_transcript(file) if transcripts else ""
         if transcripts and not transcript:
@@ -63,8 +64,23 @@ def read_recordings(
         samples, folders = read_audio(file, rate, dequantize=dequantize).samples, file.relative_to(path).parts
         speaker = unicodedata.normalize("NFC", folders[0]) if len(folders) > 1 else ""
         recording = Recording(str(file), samples, rate, speaker, transcript)
-        distinct.setdefault(hashlib.sha256(samples.data).digest(), recording)
+        if distinct.setdefault(hashlib.sha256(samples.data).digest(), recording) is not recording:
+            copies.append(file.relative_to(path))
+    warn_of_files(path, copies, "the same sound as another file")
     return list(distinct.values())
+
+
+def _common_rate(files: Sequence[Path], source: str | Path) -> int:
+    """The rate to read the files at. Too much sound is refused here, before any is decoded."""
+    hours, lowest = 0.0, HIGHEST_RATE
+    for file in files:
+        seconds, rate = audio_header(file)
+        hours, lowest = hours + seconds / 3_600, min(lowest, rate)
+        if hours > MOST_HOURS:
+            raise ValueError(
+                f"{source}: a folder may hold {MOST_HOURS} hours, got {hours:.2f} or more. Use a part of it."
+            )
+    return max(lowest, LOWEST_RATE)
 
 
 def read_transcript(sound: str | Path) -> str:
@@ -79,19 +95,28 @@ def read_transcript(sound: str | Path) -> str:
 
 
 def split_recordings(recordings: Sequence[Recording], source: str | Path) -> Splits:
-    """Set aside a tenth each for validation and the test, by name alone. Errors name the `source`."""
-    if len(recordings) < 3:
+    """Set aside a tenth each for validation and the test, by name alone. Errors name the `source`.
+
+    Files such as `a.wav` and `a.mp3` are likely one take in two formats, so they stay on one side.
+    """
+    takes: dict[tuple[str | int, str], list[Recording]] = collections.defaultdict(list)
+    for index, recording in enumerate(recordings):
+        name, suffix = os.path.splitext(recording.name)
+        is_file = suffix.lower() in SUFFIXES
+        takes[name if is_file else index, recording.speaker].append(recording)
+    if len(takes) < 3:
         raise ValueError(
             f"{source}: training, validation and the test need 3 or more distinct recordings, "
-            f"got {len(recordings)}. Add more."
+            f"got {len(takes)}. Add more."
         )
 
-    def lot(recording: Recording) -> int:
-        stem = unicodedata.normalize("NFC", Path(recording.name).stem).lower()
-        return zlib.crc32(ascii((stem, recording.speaker)).encode())
+    def lot(take: list[Recording]) -> int:
+        stem = unicodedata.normalize("NFC", Path(take[0].name).stem).lower()
+        return zlib.crc32(ascii((stem, take[0].speaker)).encode())
 
-    shuffled, each = sorted(recordings, key=lot), max(1, len(recordings) // 10)
-    return Splits(shuffled[2 * each :], shuffled[:each], shuffled[each : 2 * each])
+    shuffled, each = sorted(takes.values(), key=lot), max(1, len(takes) // 10)
+    parts = shuffled[2 * each :], shuffled[:each], shuffled[each : 2 * each]
+    return Splits(*([recording for take in part for recording in take] for part in parts))
 
 
 def read_fsdd(archive: str | Path, *, dequantize: bool = False) -> Splits:

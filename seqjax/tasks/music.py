@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 
 from seqjax import train
-from seqjax.data import KEYS, files_below, read_midi, read_piano_rolls, write_midi
+from seqjax.data import KEYS, files_below, read_midi, read_piano_rolls, warn_of_files, write_midi
 from seqjax.extras import require
 from seqjax.tasks.music_model import Composer, note_log_odds
 from seqjax.tasks.next_step import Recipe, evaluate, learn
 from seqjax.tasks.options import TaskOptions, named_files, saved_model
 from seqjax.tasks.runs import Run
-from seqjax.tasks.terminal import note, show
+from seqjax.tasks.terminal import show
 
 STEPS_PER_BEAT = {"jsb": 1, "nottingham": 2, "musedata": 2, "piano-midi": 2}  # of the named data sets
 CHUNG_SIZES = {"tanh": 100, "gru": 46, "lstm": 36}  # about 20,000 parameters each
@@ -30,6 +30,7 @@ BEST_FOR_LITTLE = {
     "output_dropout": 0.5,
 }
 BEST_FOR_MUCH = {"hidden_size": 512, "drop_connect": 0.55, "output_dropout": 0.25}
+MIDI_SUFFIXES = ".mid", ".midi", ".smf", ".kar", ".rmi"
 OPENING, LONGEST_SAMPLE = 4, 100_000
 
 Pieces = list[np.ndarray]
@@ -121,12 +122,16 @@ def read_pieces(source: str, steps_per_beat: int) -> tuple[Pieces, ...]:
         raise ValueError(
             f"--data must be {', '.join(STEPS_PER_BEAT)} or a folder of MIDI files, got {source}."
         )
-    distinct = {}
-    for path in files_below(source, (".mid", ".midi", ".kar", ".rmi")):
-        if len(piece := read_midi(path, steps_per_beat=steps_per_beat)) > 1:
-            distinct[digest(piece)] = piece
-        else:
-            note(f"Warning: {path} is left out, as it has under two steps of pitched notes.")
+    distinct: dict[str, np.ndarray] = {}
+    silent, copies = [], []
+    for path in files_below(source, MIDI_SUFFIXES):
+        piece = read_midi(path, steps_per_beat=steps_per_beat)
+        if len(piece) < 2:
+            silent.append(path.relative_to(source))
+        elif distinct.setdefault(digest(piece), piece) is not piece:
+            copies.append(path.relative_to(source))
+    warn_of_files(source, silent, "under two steps of pitched notes")
+    warn_of_files(source, copies, "the same notes as another file")
     if len(distinct) < 3:
         raise ValueError(
             f"{source}: training, validation and test need three different .mid files, got {len(distinct)}. "

@@ -11,7 +11,7 @@ from seqjax.tasks.options import TaskOptions, named_files
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoundOptions(TaskOptions):
     data: str | None = None
-    """fsdd, or your own folder of WAV, FLAC or Ogg files."""
+    """fsdd, or your own folder of sound files: WAV, FLAC, Ogg, MP3, M4A and others."""
 
     def check(self) -> None:
         super().check()

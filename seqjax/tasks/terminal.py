@@ -1,8 +1,10 @@
 """Printing that keeps a user's text as text."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 # Controls; line separators and overrides of direction; bytes of a file name that were not UTF-8.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,6 +28,14 @@ def show(*lines: str) -> None:
 def note(line: str) -> None:
     """Print a remark, apart from the results."""
     print(printable(line), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each warning as one line, without a place in the source."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+        yield
 
 
 def warn_if_seen(seen: Sequence[bool], what: str) -> None:

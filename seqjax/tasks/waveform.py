@@ -9,7 +9,15 @@ import optax
 from flax import nnx
 
 from seqjax import train
-from seqjax.data import FINEST_STEP, Recording, Splits, read_recordings, split_recordings, write_audio
+from seqjax.data import (
+    FINEST_STEP,
+    Recording,
+    Splits,
+    read_recordings,
+    split_recordings,
+    warn_of_files,
+    write_audio,
+)
 from seqjax.tasks.options import saved_model
 from seqjax.tasks.runs import Run
 from seqjax.tasks.sounds import SoundOptions, fingerprint, fsdd
@@ -54,18 +62,23 @@ def run(options: Options) -> None:
 
 def own_splits(path: str) -> Splits:
     """Whole files are held out if there are enough; else the last two tenths of each."""
-    recordings = [r for r in read_recordings(path, dequantize=True) if len(r.samples) >= CONTEXT + AHEAD]
+    recordings = long_enough(read_recordings(path, dequantize=True), CONTEXT + AHEAD, path)
     if recordings and max(np.ptp(r.samples) for r in recordings) <= 2 * FINEST_STEP:
         raise ValueError(f"{path}: expected sound to learn from, got only silence. Check the recordings.")
     if len(recordings) >= ENOUGH_FILES:
         return split_recordings(recordings, path)
-    parts = [split_in_time(r) for r in recordings if len(r.samples) >= 10 * (CONTEXT + AHEAD)]
+    parts = [split_in_time(r) for r in long_enough(recordings, 10 * (CONTEXT + AHEAD), path)]
     if not parts:
         raise ValueError(
             f"{path}: too little sound to learn from and to hold out: no file has {10 * (CONTEXT + AHEAD)} "
             "samples. Give some seconds, or more."
         )
     return Splits(*map(list, zip(*parts, strict=True)))
+
+
+def long_enough(recordings: list[Recording], fewest: int, source: str) -> list[Recording]:
+    warn_of_files(source, [r.name for r in recordings if len(r.samples) < fewest], f"under {fewest} samples")
+    return [r for r in recordings if len(r.samples) >= fewest]
 
 
 def split_in_time(recording: Recording) -> list[Recording]:
