@@ -227,7 +227,7 @@ def test_what_is_not_in_the_specification_is_refused(attributes, message):
 )
 def test_arrays_of_the_wrong_shape_are_refused(name, shape, message):
     graph = node_graph("LSTM", name * (name != "b"))
-    graph.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(np.ones(shape, np.float32), name))
+    graph.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(noise(*shape), name))
     with pytest.raises(ValueError, match=message):
         from_onnx(graph)
 

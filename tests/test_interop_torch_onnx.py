@@ -48,6 +48,11 @@ def test_the_older_exporter_gives_the_modules_weights(kind, forward, folding):
     assert_same(from_onnx(graph), from_torch(module))
 
 
+def test_the_oldest_opset_gives_the_modules_weights():
+    module = torch.nn.LSTM(INPUTS, HIDDEN, 2, batch_first=True)
+    assert_same(from_onnx(exported_by_torch(padded, module, opset_version=7)), from_torch(module))
+
+
 def last_state(net, x, lengths):
     return net[0](x)[1][-1]
 

@@ -87,8 +87,8 @@ def _choose(model: Any, wanted: Any) -> list[tuple[Any, Scope]]:
     if not found:
         raise ValueError(
             f"there is no LSTM, GRU or RNN node among its {len(everything)} nodes. A quantised recurrence "
-            "cannot be read back, nor most unrolled ones: export from PyTorch with dynamo=False, or convert "
-            "the original weights, with `from_torch` for example."
+            "cannot be read back, nor can a cell or most unrolled layers: convert the original weights, with "
+            "`from_torch` for example. For PyTorch's nn.RNN, an export with dynamo=False also serves."
         )
     listing = ", ".join(f"{i}: {node.op_type} {node.name!r}" for i, (node, _) in enumerate(found))
     by_key = dict(enumerate(found)) | {node.name: (node, scope) for node, scope in found}

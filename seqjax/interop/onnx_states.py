@@ -31,10 +31,10 @@ def with_starts(cells: list[Any], node: Any, operands: dict[str, str], scope: Sc
 
 def stored_state(name: str, scope: Scope) -> np.ndarray | None:
     """A state, or something that broadcasts to it. None if it comes from the graph's inputs."""
-    if (state := scope.constant(name)) is not None:
-        return state
     if (fill := _fill(scope.origin(name), scope)) is not None:
         return fill
+    if (state := scope.constant(name)) is not None:
+        return state
     gathered = scope.origin(name, tuple(set(COPYING_OPERATORS) - {"Gather"}))
     rows = _reordered_rows(gathered, scope)
     known = {} if rows is None else {gathered: rows}
@@ -56,6 +56,8 @@ def _fill(name: str, scope: Scope) -> np.ndarray | None:
         value = attributes(node).get("value")
         to_array = require("onnx", extra="onnx").numpy_helper.to_array
         return np.zeros(()) if value is None else to_array(value).reshape(())
+    if node and node.op_type == "ConstantFill":  # its forerunner, before opset 9
+        return np.asarray(attributes(node).get("value", 0.0))
     if (array := scope.constant(name)) is None or len(np.unique(array)) != 1:
         return None
     return np.asarray(array.flat[0])
