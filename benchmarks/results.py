@@ -1,9 +1,9 @@
 """Runs the tasks on their named data sets, and writes docs/results.md."""
 
 import json
-import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,13 +19,17 @@ def measure(command, seed, runs):
     folder = runs / "-".join([*command.replace("--", "").split(), str(seed)])
     record = folder / "result.json"
     if not record.exists():
+        if folder.exists():
+            sys.exit(f"{folder} is not a finished run of this command. Move it, or choose other --runs.")
         print(f"seqjax {command} --seed {seed}", flush=True)
-        shutil.rmtree(folder, ignore_errors=True)  # resuming would give a wrong time
-        began = time.perf_counter()
-        arguments = [*command.split(), "--seed", str(seed), "--out", folder]
-        subprocess.run([sys.executable, "-m", "seqjax", *arguments], check=True)
-        metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
-        record.write_text(json.dumps(metrics | {"seconds": time.perf_counter() - began}))
+        runs.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=runs) as scratch:  # resuming would give a wrong time
+            out, began = Path(scratch, "run"), time.perf_counter()
+            arguments = [*command.split(), "--seed", str(seed), "--out", out]
+            subprocess.run([sys.executable, "-m", "seqjax", *arguments], check=True)
+            metrics = json.loads((out / "metrics.json").read_text(encoding="utf-8"))
+            (out / record.name).write_text(json.dumps(metrics | {"seconds": time.perf_counter() - began}))
+            out.rename(folder)
     return json.loads(record.read_text())
 
 

@@ -52,7 +52,9 @@ def music(runs):
 al. (2014), whose figures are in brackets.
 
 {table(["data", "tanh, 100 units", "GRU, 46", "LSTM, 36", "seconds"], comparison)}
-With `--preset best`, beside Bai et al. (2018). There is no augmentation, and the keys of a step stay independent.
+With `--preset best`, beside Bai et al. (2018). There is no augmentation, and the keys of a step stay independent. On
+jsb our model also has an output network that all pitches share, which theirs lack, so that row does not compare an
+LSTM with a TCN.
 
 {table(["data", "seqjax", "their LSTM", "their TCN", "seconds"], best)}"""
 
@@ -83,17 +85,22 @@ def text(runs):
     rows.append(
         ["`--preset best`", f"{best[0][best[0]['chosen']]['parameters']:,}", figure(best, "test", digits=3)]
     )
-    rows += [
-        ["nanoGPT in its CPU setting, published", "", "1.88"],
-        ["nanoGPT on a GPU, published", "", "1.47"],
+    in_windows = [
+        ["`--preset best`", "256", figure(best, best[0]["chosen"], "test_in_windows", digits=3)],
+        ["nanoGPT on a GPU, published", "256", "1.47"],
+        ["nanoGPT in its CPU setting, published", "64", "1.88"],
     ]
     return f"""## Text
 
-`seqjax text --data tinyshakespeare`: nats a character on the last 10%. The five models take {seconds(quick)} seconds
-together, and the best preset {seconds(best)}. A Markov model's parameters are its n-grams. The default networks
+`seqjax text --data tinyshakespeare`: nats a character on the last 10%, read as one sequence. The five models take
+{seconds(quick)} seconds together, and the best preset {seconds(best)}. A Markov model's parameters are its n-grams. The default networks
 read the text only three times, and `--epochs` trains them further.
 
-{table(["model", "parameters", "nats"], rows)}"""
+{table(["model", "parameters", "nats"], rows)}
+nanoGPT scores the same last 10% in short windows, each from an empty context, which costs a model something. On that
+protocol:
+
+{table(["model", "window", "nats"], in_windows)}"""
 
 
 def waveform(runs):
@@ -134,6 +141,10 @@ def protein(runs):
 `seqjax protein --data qian-sejnowski`: Q3, the percentage of test residues that are right. Qian and Sejnowski (1988)
 reached 64.3 with two window networks in series, and always guessing coil gives 54.6.
 
+The best figure here is that of an ensemble of five window networks, which are not recurrent. It is within noise of the
+published one: a score on 3,520 test residues has a standard error of 0.8 or more. No recurrent model's mean reaches
+64.3.
+
 {table(["model", "default", "`--preset best`"], [*rows, ["seconds", seconds(quick), seconds(best)]])}"""
 
 
@@ -146,8 +157,9 @@ def tag(runs):
         )
     return f"""## Tagging
 
-`seqjax tag --data NAME`: UPOS accuracy in percent, with no pretrained vectors. The published figures are on UD 2.5
-and from predicted tokens, where ours are from the treebank's own; Stanza also has pretrained vectors.
+`seqjax tag --data NAME`: UPOS accuracy in percent, with no pretrained vectors. The published figures are on UD 2.5,
+and ours on later releases. UDPipe's and ours are on the treebank's own tokens. Stanza's are on tokens that it
+predicted, and it has pretrained vectors.
 
 {table(["data", "default", "seconds", "`--preset best`", "seconds", "UDPipe 1", "Stanza 1.0"], rows)}"""
 
@@ -172,7 +184,8 @@ def page(runs):
 
 Test figures of the [tasks](tasks.md), written by `python -m benchmarks.results`. Settings, epochs and models were
 chosen on validation data. A figure with ± is the mean and standard deviation over seeds 0, 1 and 2; a command that
-takes over two minutes ran with seed 0 alone. Seconds are for the whole command, compilation included.
+takes over two minutes ran with seed 0 alone. Seconds are for the whole command, compilation included, and hold for
+this processor only: on two partly busy AMD Zen 3 cores, the best text preset took 22 minutes.
 
 Measured on: {machine()}.
 """
