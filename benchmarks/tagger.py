@@ -13,11 +13,13 @@ from benchmarks.contenders.pytorch import DEVICE, Packed, Padding, Reversing
 from benchmarks.timing import REST, in_turns, seconds_of
 from seqjax import train
 from seqjax.data import dataset_files, pad, read_conllu
-from seqjax.tasks import tag, tag_model
+from seqjax.tasks.tag import Tagger
+from seqjax.tasks.tag import model as tag_model
+from seqjax.tasks.tag.training import SIZES, settings_and_labels
 
 
 class TorchTagger(torch.nn.Module):
-    """`seqjax.tasks.tag_model.Tagger`, from its weights."""
+    """`seqjax.tasks.tag.Tagger`, from its weights."""
 
     def __init__(self, ours, spelling_way, sentence_way):
         super().__init__()
@@ -27,7 +29,7 @@ class TorchTagger(torch.nn.Module):
             torch.nn.Embedding.from_pretrained(a, freeze=False) for a in (words, characters)
         )
         self.affixes = torch.nn.EmbeddingBag.from_pretrained(affixes, freeze=False, mode="sum")
-        self.dropout = torch.nn.Dropout(tag.SIZES["dropout"])
+        self.dropout = torch.nn.Dropout(SIZES["dropout"])
         self.spelling = spelling_way("LSTM", jax.device_get(ours.spelling_lstm.cells))
         self.sentence = sentence_way("LSTM", jax.device_get(ours.sentence_lstm.cells), self.dropout.p)
         self.output, self.tags = torch.nn.Linear(*ours.output.kernel.shape), len(ours.tags)
@@ -104,8 +106,8 @@ def torch_epoch(model, batches):
 def measure():
     """Seconds for each contender. PyTorch gets the fastest of four ways to run the two ragged layers."""
     sentences = read_conllu(dataset_files("ud-english-ewt")["train"])
-    settings, labels = tag.settings_and_labels(sentences)
-    ours = tag.Tagger(**settings, rngs=nnx.Rngs(0))
+    settings, labels = settings_and_labels(sentences)
+    ours = Tagger(**settings, rngs=nnx.Rngs(0))
     corpus = ours.encode([sentence.words for sentence in sentences])
     batches = [
         b | {"labels": labels[:, b["positions"]]} for b in corpus.training_batches(np.random.default_rng(0))

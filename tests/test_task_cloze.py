@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from seqjax.__main__ import main
-from seqjax.tasks import cloze
+from seqjax.tasks.cloze import Filler, splits
+from seqjax.tasks.cloze.training import draw_holes
 from seqjax.train import load_model
 
 WORDS = ["학교에", "도서관", "바다로", "친구와", "고양이", "하늘을"]
@@ -48,17 +49,18 @@ def test_unseen_characters_stay_as_they_are_with_a_warning(run, capsys):
 
 
 def test_the_model_cannot_see_what_a_hole_hides(run):
-    model, holes = load_model(run / "bidirectional.npz", cloze.Filler), np.array([[1]])
+    model, holes = load_model(run / "bidirectional.npz", Filler), np.array([[1]])
     np.testing.assert_array_equal(*(model.guess(np.array([[1, hidden, 2]]), holes) for hidden in (3, 4)))
 
 
-def test_a_long_text_is_sampled(monkeypatch):
-    monkeypatch.setattr(cloze, "MOST_TRAINING", 3_500)
-    assert sum(map(len, cloze.split("\n".join(LINES))[0])) == 3_500
+def test_a_long_text_is_sampled(monkeypatch, capsys):
+    monkeypatch.setattr(splits, "MOST_TRAINING", 3_500)
+    assert sum(map(len, splits.split("\n".join(LINES))[0])) == 3_500
+    assert "left out 140 of 300 paragraphs" in capsys.readouterr().err
 
 
 def test_no_held_out_paragraph_occurs_in_training():
-    training, validation, test = cloze.split(cloze.python_help())
+    training, validation, test = splits.split(splits.python_help())
     seen = "\n".join(training)
     assert min(len(validation), len(test)) > 100
     assert not set(validation) & set(test)
@@ -68,12 +70,12 @@ def test_no_held_out_paragraph_occurs_in_training():
 @pytest.mark.parametrize("separator", ["\n\n", "\n \n\n", "\n", " "])
 def test_paragraphs_lines_and_sentences_split_alike(separator):
     sentences = [line + "." for line in LINES]
-    parts = cloze.split(separator.join(sentences * 2))
+    parts = splits.split(separator.join(sentences * 2))
     assert sorted(p for part in parts for p in part) == sorted(sentences)
     assert [len(part) for part in parts] == [240, 30, 30]
 
 
 def test_holes_fall_on_all_positions_alike():
-    holes = cloze.draw_holes(np.random.default_rng(0), 20_000)
+    holes = draw_holes(np.random.default_rng(0), 20_000)
     np.testing.assert_allclose(np.bincount(holes.ravel()) / 20_000, 0.15, atol=0.01)
     assert np.diff(np.sort(holes)).all()

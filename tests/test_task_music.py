@@ -10,7 +10,9 @@ from flax import nnx
 
 from seqjax.__main__ import main
 from seqjax.data import LeftOutWarning, read_midi, write_midi
-from seqjax.tasks import music
+from seqjax.tasks.music.model import Composer, note_log_odds
+from seqjax.tasks.music.splits import read_pieces
+from seqjax.tasks.music.task import OPENING
 from seqjax.tasks.next_step import evaluate
 
 
@@ -25,10 +27,10 @@ from seqjax.tasks.next_step import evaluate
     ],
 )
 def test_independent_notes_score_as_published(name, pieces, baseline):
-    training, _, test = splits = music.read_pieces(name, 2)
-    model = music.Composer("tanh", 1, steps_per_beat=1, rngs=nnx.Rngs(0))
+    training, _, test = splits = read_pieces(name, 2)
+    model = Composer("tanh", 1, steps_per_beat=1, rngs=nnx.Rngs(0))
     model.output.kernel[...] *= 0
-    model.output.bias[...] += music.note_log_odds(training)
+    model.output.bias[...] += note_log_odds(training)
     assert tuple(map(len, splits)) == pieces
     assert round(evaluate(model, test), 2) == baseline
 
@@ -44,7 +46,7 @@ def test_a_folder_of_scales_is_learned_and_continued(tmp_path, capsys):
     (tmp_path / "midi/1").rename(tmp_path / "elsewhere")
     (tmp_path / "midi/1").symlink_to(tmp_path / "elsewhere")
     with pytest.warns(LeftOutWarning):
-        assert [len(part) for part in music.read_pieces(str(tmp_path / "midi"), 2)] == [10, 1, 1]
+        assert [len(part) for part in read_pieces(str(tmp_path / "midi"), 2)] == [10, 1, 1]
 
     run, again = tmp_path / "run", tmp_path / "again"
     assert main(f"music --data {tmp_path / 'midi'} --cell gru --out {run} --length 8".split()) == 0
@@ -58,6 +60,6 @@ def test_a_folder_of_scales_is_learned_and_continued(tmp_path, capsys):
     ]
     assert json.loads((run / "metrics.json").read_text())["test"] < 1  # 3.4 for independent notes
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
-    assert len(read_midi(run / "sample.mid")) > music.OPENING
+    assert len(read_midi(run / "sample.mid")) > OPENING
     assert main(f"music --model {run} --out {again} --length 64".split()) == 0
     assert read_midi(again / "sample.mid")[:, 40:52].any()

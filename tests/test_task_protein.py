@@ -1,11 +1,13 @@
 """`seqjax protein`."""
 
 import json
+import re
 
 import numpy as np
 
 from seqjax.__main__ import main
-from seqjax.tasks import protein
+from seqjax.tasks.protein import task
+from seqjax.tasks.protein.splits import assign_folds
 
 
 def chains(count, seed):
@@ -16,14 +18,14 @@ def chains(count, seed):
 
 def test_relatives_share_a_fold():
     unrelated = chains(20, 0)
-    folds = protein.assign_folds(unrelated + [chain[:40] + "W" + chain[41:] for chain in unrelated])
+    folds = assign_folds(unrelated + [chain[:40] + "W" + chain[41:] for chain in unrelated])
     assert folds[:20].tolist() == folds[20:].tolist()
     assert np.bincount(folds).tolist() == [8] * 5
 
 
 def test_the_fold_that_validates_is_never_the_bulk():
     first, *others = chains(6, 0)
-    assert (protein.assign_folds([*others, *[first] * 20]) == 0).sum() == 1
+    assert (assign_folds([*others, *[first] * 20]) == 0).sum() == 1
 
 
 def test_only_models_with_future_context_learn_the_next_residue(tmp_path, capsys, monkeypatch):
@@ -36,7 +38,7 @@ def test_only_models_with_future_context_learn_the_next_residue(tmp_path, capsys
         )
         (tmp_path / name).write_text("\n".join(lines))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(protein, "HIDDEN_SIZES", {"window": 32, "forward": 8, "bidirectional": 16})
+    monkeypatch.setattr(task, "HIDDEN_SIZES", {"window": 32, "forward": 8, "bidirectional": 16})
     assert main(["protein", "--train", "train", "--test", "test", "--out", "run", "--epochs", "15"]) == 0
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert (
@@ -48,3 +50,14 @@ def test_only_models_with_future_context_learn_the_next_residue(tmp_path, capsys
 
     assert main(["protein", "--model", "run", "--sequence", "mkv yaw a"]) == 0
     assert capsys.readouterr().out.splitlines()[-1].startswith("heeheh")
+
+    (tmp_path / "new.fasta").write_text(">one\nMKV\nYAWA\n>two\x1b\nAAYA\n")
+    assert main(["protein", "--model", "run", "--test", "new.fasta"]) == 0
+    assert re.fullmatch(r">one\nMKVYAWA\nheeheh.\n>two\\x1b\nAAYA\nheh.\n", capsys.readouterr().out)
+    assert main(["protein", "--train", "new.fasta"]) == 1
+    assert "--train needs each protein's structure" in capsys.readouterr().err
+
+    (tmp_path / "test.fasta").write_text("".join(f">p\n{c}\n{structure(c)}\n" for c in chains(60, 1)))
+    assert main(["protein", "--model", "run", "--test", "test.fasta", "--out", "again"]) == 0
+    assert json.loads((tmp_path / "again/metrics.json").read_text())["test"] == metrics["test"]
+    assert not (tmp_path / "runs").exists()

@@ -13,8 +13,13 @@ from support import examples, run_script
 from seqjax.__main__ import main
 from seqjax.data.audio import write_audio
 from seqjax.data.recordings import Recording
-from seqjax.tasks import speech, speech_corpus, speech_inputs
-from seqjax.tasks.speech_model import spectra_of
+from seqjax.tasks import speech
+from seqjax.tasks.speech.corpus import Corpus, steps_needed
+from seqjax.tasks.speech.inputs import model_steps
+from seqjax.tasks.speech.model import spectra_of
+from seqjax.tasks.speech.splits import choose_splits
+from seqjax.tasks.speech.task import write_table
+from seqjax.tasks.speech.training import label_error
 from seqjax.train import load_model
 
 PITCHES = {"é": 350, "n": 1_100, "하": 2_600}
@@ -95,36 +100,32 @@ def test_an_unknown_speaker_is_refused(run, capsys):
 
 
 def test_label_error_counts_edits_over_all_labels():
-    assert speech.label_error(["1234", "56", ""], ["134", "5578", "9"], "characters") == 4 / 6
-    assert speech.label_error(["to be or"], ["to bee or"], "words") == 1 / 3
+    assert label_error(["1234", "56", ""], ["134", "5578", "9"], "characters") == 4 / 6
+    assert label_error(["to be or"], ["to bee or"], "words") == 1 / 3
 
 
 def test_a_table_keeps_text_as_text(tmp_path):
-    speech.write_table(tmp_path / "t", ["a\t\udce9", "b"], ['"so', "=1+1"], ["", "\u202e"])
+    write_table(tmp_path / "t", ["a\t\udce9", "b"], ['"so', "=1+1"], ["", "\u202e"])
     rows = list(csv.reader((tmp_path / "t").read_text(encoding="utf-8").splitlines(), delimiter="\t"))
     assert rows[1:] == [[r"a\t\udce9", '"so', ""], ["b", "'=1+1", r"\u202e"]]
 
 
 def test_steps_do_not_depend_on_the_volume():
     noise, usual = np.random.default_rng(0).normal(size=4_000), np.linspace(-3, 3, 40)
-    loud, quiet = (
-        speech_inputs.model_steps(spectra_of(noise * gain, 8_000), usual, 4) for gain in (0.2, 0.002)
-    )
+    loud, quiet = (model_steps(spectra_of(noise * gain, 8_000), usual, 4) for gain in (0.2, 0.002))
     np.testing.assert_allclose(loud, quiet, atol=1e-3)
 
 
 def test_fast_speech_always_keeps_a_step_for_each_label(run):
     fast = [Recording("", say("n" * (1 + i)), 8_000, transcript="aab" * 2 * (1 + i)) for i in range(10)]
     corpus, model = (
-        speech_corpus.Corpus(fast, "characters", digits=False),
+        Corpus(fast, "characters", digits=False),
         load_model(run / "model.npz", speech.Recognizer),
     )
     model.stride = corpus.stride
     assert corpus.stride == 2
     for _, lengths, labels, counts in corpus.batches(model, np.random.default_rng(0)):
-        assert (
-            lengths >= [speech_corpus.steps_needed(ids[:n]) for ids, n in zip(labels, counts, strict=True)]
-        ).all()
+        assert (lengths >= [steps_needed(ids[:n]) for ids, n in zip(labels, counts, strict=True)]).all()
 
 
 @pytest.mark.skipif("SEQJAX_DATA_DIR" not in os.environ, reason="needs the data sets")
@@ -132,7 +133,7 @@ def test_fsdd_strings_keep_to_their_takes_and_leave_the_speaker_out():
     def parts(strings):
         return [name.split("_") for string in strings for name in string.name.split("+")]
 
-    splits, tests = speech.choose_splits(speech.Options(data="fsdd", hold_out="theo"))
+    splits, tests = choose_splits(speech.Options(data="fsdd", hold_out="theo"))
     groups = splits.training, splits.validation, tests["other_speakers"]
     assert [{int(take) for *_, take in parts(g)} for g in groups] == [
         {*range(10, 50)},

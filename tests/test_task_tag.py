@@ -14,8 +14,10 @@ from support import examples, run_script
 
 from seqjax.__main__ import main
 from seqjax.data import read_conllu
-from seqjax.tasks import tag, tag_model
 from seqjax.tasks.options import saved_model
+from seqjax.tasks.tag import Options, Tagger, training
+from seqjax.tasks.tag.model import _likeliest
+from seqjax.tasks.tag.task import Tag
 from seqjax.train import load_model
 
 
@@ -53,14 +55,16 @@ def trained(tmp_path_factory):
     ]
     command += ["--epochs", "8", "--out", str(folder / "run")]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tag, "SIZES", tag.SIZES | {"spelling_size": 16, "hidden_size": 16, "num_layers": 1})
+        patch.setattr(
+            training, "SIZES", training.SIZES | {"spelling_size": 16, "hidden_size": 16, "num_layers": 1}
+        )
         assert main(command) == 0
         yield folder, command
 
 
 @pytest.fixture(scope="module")
 def tagger(trained):
-    return load_model(trained[0] / "run/tagger.npz", tag.Tagger)
+    return load_model(trained[0] / "run/tagger.npz", Tagger)
 
 
 def test_it_learns_spelling_and_right_context(trained):
@@ -87,7 +91,7 @@ def test_a_saved_tagger_labels_a_file_without_labels(trained, tmp_path, monkeypa
 
 def test_the_best_preset_with_another_cell_and_a_crf(trained, tmp_path, monkeypatch, capsys):
     folder, command = trained
-    monkeypatch.setattr(tag, "NETWORKS", {"best": 2})
+    monkeypatch.setattr(training, "NETWORKS", {"best": 2})
     partly_labelled = (folder / "train").read_text(encoding="utf-8").replace("\tDET", "\t_", 100)
     (tmp_path / "train").write_text(partly_labelled, encoding="utf-8")
     command = [*command, "--train", str(tmp_path / "train"), "--out", str(tmp_path / "run")]
@@ -134,7 +138,7 @@ def test_a_sentence_of_10_000_words_needs_little_memory(tagger):
     tracemalloc.start()
     [batch] = tagger.encode(sentences).batches()
     on_host, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
-    compiled = tag_model._likeliest.lower(*nnx.split(tagger), batch).compile()
+    compiled = _likeliest.lower(*nnx.split(tagger), batch).compile()
     assert on_host + compiled.memory_analysis().temp_size_in_bytes < 100e6
     assert tagger.tag(sentences)[0] == ["AUX", "VERB"] * 5_000
 
@@ -157,12 +161,16 @@ def test_training_batches_hold_each_word_once(tagger):
     assert len({tuple(array.shape for array in batch.values()) for batch in batches}) == 1
 
 
-def test_validation_set_aside_shares_no_sentence_with_training(trained, capsys):
-    sentences = read_conllu(trained[0] / "test")
-    training, validation = tag.learning_sets({"train": sentences * 2, "test": sentences}, {})
-    assert (len(training), len(validation)) == (54, 6)
-    assert not set(training) & set(validation)
-    assert "27 of 30 test sentences are in the training data" in capsys.readouterr().err
+def test_validation_set_aside_shares_no_sentence_with_training(trained, tmp_path, capsys):
+    treebank(tmp_path / "unlabelled", 5, 2, labelled=False)
+    content = (trained[0] / "test").read_bytes() * 2 + (tmp_path / "unlabelled").read_bytes()
+    (tmp_path / "train").write_bytes(content)
+    data = Tag(Options(train=tmp_path / "train", test=trained[0] / "test")).read()
+    assert (len(data.training), len(data.validation)) == (54, 6)
+    assert not set(data.training) & set(data.validation)
+    warnings = capsys.readouterr().err
+    assert "left out 5 of 65 sentences" in warnings
+    assert "27 of 30 test sentences are in the training data" in warnings
 
 
 def test_a_run_folder_is_resumed_but_never_overwritten(trained, capsys):
@@ -173,6 +181,7 @@ def test_a_run_folder_is_resumed_but_never_overwritten(trained, capsys):
         (["--resume", "--seed", "1"], "the same seed"),
         (["--resume", "--dev", str(folder / "test")], "the same data"),
         (["--resume", "--out", str(folder)], "holds files"),
+        (["--resume", "--test", str(folder / "run/../run/test.conllu")], "would write over it"),
     ]:
         assert main(command + extra) == 1
         assert message in capsys.readouterr().err
@@ -194,6 +203,7 @@ def test_a_run_folder_is_resumed_but_never_overwritten(trained, capsys):
         ("tag --train one --resume", "Add --out"),
         ("tag --train one --epochs 0", "at least 1"),
         ("tag --train one --seed -1", "--seed"),
+        ("tag --model one --test one --out . --resume", "does not train, but got --resume"),
         ("tag --model one", "Give --test"),
         ("tag --model one --test one --crf", "does not train, but got --crf"),
         ("text --model one --epochs 2", "does not train, but got --epochs"),

@@ -7,13 +7,16 @@ import sys
 import tracemalloc
 import unicodedata
 
+import jax
 import numpy as np
 import pytest
 
 from seqjax.__main__ import main
 from seqjax.data import files
-from seqjax.tasks import text
+from seqjax.tasks.next_step import evaluate
 from seqjax.tasks.terminal import show
+from seqjax.tasks.text import Writer, splits, task, training
+from seqjax.train import load_model
 
 WORDS = ["학교에", "도서관", "바다로", "친구와"]
 TEXT = "".join(f"{word}\n" for word in np.random.default_rng(0).choice(WORDS, size=2000))
@@ -27,8 +30,10 @@ def run(tmp_path_factory):
         unicodedata.normalize("NFD", TEXT.replace("\n", "\r\n")).encode("utf-8-sig")
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "QUICK_SIZES", {kind: text.QUICK_SIZES[kind] for kind in ("window", "gru")})
-        patch.setattr(text, "MARKOV_ORDERS", [0, 1])
+        patch.setattr(
+            training, "QUICK_SIZES", {kind: training.QUICK_SIZES[kind] for kind in ("window", "gru")}
+        )
+        patch.setattr(training, "MARKOV_ORDERS", [0, 1])
         assert main(f"text --data {folder / 'text'} --out {folder / 'run'} --epochs 5".split()) == 0
     return folder / "run"
 
@@ -63,22 +68,33 @@ def test_a_saved_model_continues_a_prompt(run, model, capsys):
     assert capsys.readouterr().out == "\\x1b\n학교에\n도서관\n"
 
 
+@pytest.mark.parametrize("kind", ["markov", "window", "gru"])
+def test_each_window_is_scored_from_an_empty_context(run, kind):
+    model = load_model(run / f"{kind}.npz", Writer)
+    ids = model.characters.encode(splits.split(TEXT).test)[:769]
+    logits = jax.jit(lambda rows: model(None, rows)[1])(ids[:-1].reshape(3, 256))
+    log_p = np.asarray(jax.nn.log_softmax(logits)).reshape(768, -1)[np.arange(768), ids[1:]]
+    assert evaluate(model, splits.in_windows(ids)) == pytest.approx(-log_p.mean(), rel=1e-5)
+    metrics = json.loads((run / "metrics.json").read_text())[kind]
+    assert metrics["test_in_windows"] == pytest.approx(-log_p.mean(), abs=0.01)
+
+
 def test_the_test_text_is_the_last_tenth_and_is_never_trained_on():
     whole = "".join(map(chr, range(5000)))
-    training, validation, test = text.split(whole)
-    assert validation + training + test[1:] == whole
+    learnt, validation, test = splits.split(whole)
+    assert validation + learnt + test[1:] == whole
     assert len(test[1:]) == 500
 
 
 def test_a_text_of_100_mb_needs_a_few_times_its_size(tmp_path, monkeypatch, capsys):
-    def first_epoch(kind, model, settings, recipe, training, *_):
-        assert sum(map(len, training(0))) == text.EPOCH
+    def first_epoch(kind, model, settings, recipe, sequences, *_):
+        assert sum(map(len, sequences(0))) == splits.EPOCH
         raise KeyboardInterrupt
 
     (tmp_path / "text").write_bytes(b"All work and no play...\r\n" * 4_000_000)
-    monkeypatch.setattr(text, "learn", first_epoch)
-    monkeypatch.setattr(text, "MOST_COUNTED", 100_000)  # counting is slow while allocations are traced
-    monkeypatch.setattr(text, "Writer", lambda **_: None)
+    monkeypatch.setattr(training, "learn", first_epoch)
+    monkeypatch.setattr(task, "MOST_COUNTED", 100_000)  # counting is slow while allocations are traced
+    monkeypatch.setattr(training, "Writer", lambda **_: None)
     tracemalloc.start()
     status = main(f"text --data {tmp_path / 'text'} --cell gru --out {tmp_path / 'run'}".split())
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
@@ -98,10 +114,10 @@ def test_what_the_output_cannot_encode_is_spelt_out(monkeypatch):
 def test_the_size_limit_is_on_the_unpacked_text(name, pack, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LARGEST_TEXT", 5_000)
     (tmp_path / name).write_bytes(pack(b"a" * 5_000))
-    assert len(text.read(str(tmp_path / name))) == 5_000
+    assert len(splits.read(str(tmp_path / name))) == 5_000
     (tmp_path / name).write_bytes(pack(b"a" * 5_001))
     with pytest.raises(ValueError, match="may have 5,000 bytes"):
-        text.read(str(tmp_path / name))
+        splits.read(str(tmp_path / name))
 
 
 @pytest.mark.parametrize(

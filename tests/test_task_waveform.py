@@ -10,8 +10,9 @@ from scipy.signal import lfilter
 
 from seqjax.__main__ import main
 from seqjax.data import LeftOutWarning, read_audio, write_audio
-from seqjax.tasks import waveform
-from seqjax.tasks.waveform_model import Synthesizer, autoregression, cut
+from seqjax.tasks.waveform.model import Synthesizer, autoregression, cut
+from seqjax.tasks.waveform.splits import own_splits
+from seqjax.tasks.waveform.task import HIDDEN_SIZES
 from seqjax.train import load_model
 
 
@@ -74,7 +75,7 @@ def test_the_autoregression_finds_the_entropy_of_one():
     assert autoregression(training, test) == [pytest.approx(5 * np.log(2 * np.pi * np.e * 1e-4), abs=0.05)]
 
 
-@pytest.mark.parametrize(("cell", "size"), waveform.HIDDEN_SIZES.items())
+@pytest.mark.parametrize(("cell", "size"), HIDDEN_SIZES.items())
 def test_the_cells_have_equal_numbers_of_parameters(cell, size):
     model = nnx.eval_shape(
         lambda: Synthesizer(cell=cell, hidden_size=size, rate=8_000, mean=0, scale=1, rngs=nnx.Rngs(0))
@@ -87,7 +88,7 @@ def test_with_enough_files_whole_ones_are_held_out(tmp_path):
         write_audio(tmp_path / f"{index}.wav", resonance(100, index), 8_000)
     write_audio(tmp_path / "click.wav", [0.5], 8_000)
     with pytest.warns(LeftOutWarning, match=r"click\.wav': under 30 samples"):
-        splits = waveform.own_splits(tmp_path)
+        splits = own_splits(tmp_path)
     assert [[len(r.samples) for r in split] for split in splits] == [[100] * n for n in (8, 1, 1)]
 
 

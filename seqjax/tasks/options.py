@@ -42,7 +42,7 @@ class RunOptions:
             raise ValueError(f"--processes uses every host's devices, got --mesh {self.mesh}. Leave it out.")
         if len({isinstance(self.processes, int), self.process is not None, self.coordinator is not None}) > 1:
             raise ValueError("Give all of --processes N, --process and --coordinator, or --processes auto.")
-        for name in (*self.RECIPE, "mesh", "processes"):
+        for name in (*self.RECIPE, "resume", "mesh", "processes"):
             if self.model and name != "seed" and getattr(self, name) != getattr(type(self), name):
                 raise ValueError(
                     f"--model does not train, but got --{name.replace('_', '-')}. Leave that out. "
@@ -53,7 +53,7 @@ class RunOptions:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskOptions(RunOptions):
     preset: Literal["quick", "best"] = "quick"
-    """best trains a larger model, several, or for longer: up to 10 minutes on two cores, on named data."""
+    """best trains more, or larger, or for longer: on named data, up to 10 minutes on two Zen 5 cores."""
     cell: Literal["tanh", "gru", "lstm"] | None = None
     """The recurrent cell. By default the task's own choice, or all three where it compares them."""
 
@@ -70,8 +70,14 @@ class TaskOptions(RunOptions):
 def named_files(name: str) -> dict[str, Path]:
     """The files of a named data set, whose authors are credited."""
     files = dataset_files(name)
-    note(DATASETS[name].credit)
+    credit(name)
     return files
+
+
+def credit(name: str | None) -> None:
+    """Say whose work a named data set is, if one is named."""
+    if name:
+        note(DATASETS[name].credit)
 
 
 def saved_model(path: Path, name: str = "model") -> Path:

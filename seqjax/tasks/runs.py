@@ -20,39 +20,46 @@ from seqjax.tasks.terminal import note
 from seqjax.train import Hosts
 
 SETTINGS, METRICS, CURVES = "settings.json", "metrics.json", "curves.png"
+VERSION = 2  # of what a run's checkpoints hold. Settings without one are of version 1.
 
 
 class Run:
     """The folder of one run. It is new or empty, unless the run is resumed with the same seed and data.
 
-    Of several processes, only the first has the real folder. The others write to one that is thrown away.
+    Of several processes, only the first has the real folder. The others write to a temporary one.
     """
 
-    def __init__(self, task: str, options: RunOptions, data: Any) -> None:
+    def __init__(self, task: str, options: RunOptions, data: object, *, temporary: bool = False) -> None:
         """`data`, any JSON value, is what the run learns from: only a digest of it is kept."""
         self._options, self._began = options, time.perf_counter()
         self._histories: dict[str, seqjax.train.History] = {}
+        self._metrics: dict[str, Any] = {"test": None, "seconds": None}
         self._mesh, hosts = _mesh(options.mesh), Hosts.all()
         digest = hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
         settings = {"task": task, **{name: getattr(options, name) for name in options.RECIPE}, "data": digest}
-        if hosts.index:
+        if hosts.index or temporary:
             self._scratch = tempfile.TemporaryDirectory()
             self.path = Path(self._scratch.name)
-        hosts.first(lambda: self._open(task, options, settings))
+        self.version = VERSION if temporary else hosts.first(lambda: self._open(task, options, settings))
 
-    def _open(self, task: str, options: RunOptions, settings: dict[str, Any]) -> None:
+    def _open(self, task: str, options: RunOptions, settings: dict[str, Any]) -> int:
+        """Make the folder or return to it, and give its version."""
+        version = VERSION
         self.path = options.out or _new_folder(task)
         self.path.mkdir(parents=True, exist_ok=True)
         if options.resume and (self.path / SETTINGS).exists():
-            self._check_unchanged(settings)
+            before = self._earlier_settings()
+            self._check_unchanged(before, settings)
+            version = before.get("version", 1)
         elif any(not path.name.endswith(".partial") for path in self.path.iterdir()):
             fix = "Choose another"
             if (self.path / SETTINGS).exists():
                 fix += ", or add --resume to continue its run"
             raise FileExistsError(f"--out must be a new or empty folder, but {self.path} holds files. {fix}.")
         else:
-            self._write(SETTINGS, settings)
+            self._write(SETTINGS, settings | {"version": VERSION})
         note(f"Writing to {self.path}")
+        return version
 
     def fit(
         self,
@@ -86,11 +93,11 @@ class Run:
         return {"validation": history.validation[history.best_epoch], "history": dataclasses.asdict(history)}
 
     def choose(self, results: Mapping[str, Any], *, maximize: bool = False, **metrics: Any) -> str:
-        """Keep the model with the best `"validation"` score, finish with its figures, and give its name."""
+        """Keep the model with the best `"validation"` score, record its figures, and give its name."""
         chosen = (max if maximize else min)(results, key=lambda name: results[name]["validation"])
         self.keep(chosen)
         headline = {split: results[chosen][split] for split in ("test", "validation")}
-        self.finish(**headline, chosen=chosen, **metrics, **results)
+        self.record(**headline, chosen=chosen, **metrics, **results)
         return chosen
 
     def keep(self, name: str) -> None:
@@ -98,24 +105,31 @@ class Run:
         with replacing(self.path / "model.npz") as file:
             file.write((self.path / f"{name}.npz").read_bytes())
 
-    def finish(self, *, test: float | None, **metrics: Any) -> None:
-        """Write `metrics.json`, whose `"test"` is the headline figure, and the learning curves."""
-        self._write(
-            METRICS, {"test": test, "seconds": round(time.perf_counter() - self._began, 1), **metrics}
-        )
+    def record(self, **metrics: object) -> None:
+        """Add to `metrics.json`, whose `"test"` is the headline figure."""
+        self._metrics |= metrics | {"seconds": round(time.perf_counter() - self._began, 1)}
+        self._write(METRICS, self._metrics)
+
+    def finish(self) -> None:
+        """Record the time taken, and draw the learning curves."""
+        self.record()
         if self._histories:
             with replacing(self.path / CURVES) as file:
                 draw_curves(self._histories, file)
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         with replacing(self.path / name) as file:
-            file.write(json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+            file.write(
+                json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+            )
 
-    def _check_unchanged(self, settings: dict[str, Any]) -> None:
+    def _earlier_settings(self) -> dict[str, Any]:
         try:
-            before = dict(json.loads(read_text(self.path / SETTINGS)))
+            return dict(json.loads(read_text(self.path / SETTINGS)))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self.path / SETTINGS} is damaged ({error}). Choose another --out.") from error
+
+    def _check_unchanged(self, before: dict[str, Any], settings: dict[str, Any]) -> None:
         for name, value in settings.items():
             if (earlier := before.get(name, getattr(type(self._options), name, None))) != value:
                 raise ValueError(
@@ -138,10 +152,11 @@ def _mesh(size: int | str | None) -> jax.sharding.Mesh | None:
 
 def _new_folder(task: str) -> Path:
     stem = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):
         folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
         try:
-            folder.mkdir(parents=True)
+            folder.mkdir()
             break
         except FileExistsError:
             continue

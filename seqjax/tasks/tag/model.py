@@ -12,7 +12,7 @@ from flax import nnx
 from seqjax import heads, nn
 from seqjax.data import Vocabulary
 from seqjax.tasks.layers import recurrent
-from seqjax.tasks.tag_corpus import Batch, Corpus
+from seqjax.tasks.tag.corpus import Batch, Corpus
 
 LABEL_SMOOTHING, FINE_TAG_WEIGHT = 0.1, 0.7
 

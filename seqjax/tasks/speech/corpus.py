@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from seqjax.data import Bucket, Recording, Vocabulary, pad
-from seqjax.tasks import speech_inputs as inputs
-from seqjax.tasks.speech_model import ROWS, Recognizer, spectra_of, split_units
+from seqjax.tasks.speech import inputs
+from seqjax.tasks.speech.model import ROWS, Recognizer, spectra_of, split_units
 
 LONGEST_SECONDS = 60
 STRIDES = 4, 3, 2  # the first that leaves the transcripts room is taken

@@ -23,7 +23,6 @@ class Writer(NextStep):
         *,
         embedding_size: int = 0,
         hidden_size: int = 0,
-        embedding_dropout: float = 0.0,
         output_dropout: float = 0.0,
         rngs: nnx.Rngs,
         **options: Any,
@@ -35,7 +34,6 @@ class Writer(NextStep):
         self.embedding = nnx.Embed(
             len(characters), embedding_size, embedding_init=nnx.initializers.normal(1.0), rngs=rngs
         )
-        self.embedding_dropout = nn.Dropout(embedding_dropout, rngs=rngs)
         if kind == "window":
             self.body = nn.WindowNetwork(embedding_size, hidden_size, rngs=rngs, **options)
         else:
@@ -46,7 +44,7 @@ class Writer(NextStep):
     def __call__(self, carry: Any, x: jax.Array, **layout: Any) -> tuple[Any, jax.Array]:
         if self.kind == "markov":
             return self.body.stream(carry, x, **layout)
-        carry, states = self.body.stream(carry, self.embedding_dropout(self.embedding(x)), **layout)
+        carry, states = self.body.stream(carry, self.embedding(x), **layout)
         return carry, self.output(self.output_dropout(states))
 
     def nats(self, logits: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from flax import nnx
 from seqjax import heads
 from seqjax.data import QUIETEST, Bucket, Vocabulary, bucket_batches, log_mel, pad
 from seqjax.tasks.layers import recurrent
-from seqjax.tasks.speech_inputs import BANDS, model_steps, speech_frames
+from seqjax.tasks.speech.inputs import BANDS, model_steps, speech_frames
 
 ROWS, FRAMES = 24, 384  # the shape of a batch of short utterances; longer ones get fewer rows
 COMPONENTS, WHITENESS = 96, 0.7

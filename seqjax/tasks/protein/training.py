@@ -1,0 +1,88 @@
+"""How `seqjax protein` trains and scores a model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from seqjax import heads, train
+from seqjax.data import STRUCTURES, Protein, pad
+from seqjax.tasks.protein.model import RESIDUES, Predictor
+from seqjax.tasks.protein.options import Options
+from seqjax.tasks.runs import Run
+
+ROWS, WIDTH = 8, 96
+EPOCHS, LEARNING_RATE, WEIGHT_DECAY = 25, 1e-2, 0.2
+
+Batch = dict[str, Any]
+
+
+def learn(
+    model: Predictor,
+    settings: dict,
+    proteins: list[Protein],
+    folds: np.ndarray,
+    options: Options,
+    folder: Run,
+) -> dict[str, Any]:
+    """Member m never trains on fold m, and is validated on it."""
+    held_out = [
+        (protein, fold) for protein, fold in zip(proteins, folds, strict=True) if fold < len(model.members)
+    ]
+
+    def validate(model: Predictor) -> float:
+        log_ps = model.log_probabilities([protein.residues for protein, _ in held_out])
+        right = [
+            log_p[fold, np.arange(log_p.shape[1]), labels(protein)]
+            for log_p, (protein, fold) in zip(log_ps, held_out, strict=True)
+        ]
+        return -float(np.concatenate(right).mean())
+
+    def batches(epoch: int) -> list[Batch]:
+        return training_batches(proteins, folds, np.random.default_rng([options.seed, epoch]))
+
+    epochs = options.epochs or EPOCHS
+    optimizer = optax.adamw(
+        train.warmup_then_decay(LEARNING_RATE, epochs * len(batches(0))), weight_decay=WEIGHT_DECAY
+    )
+    recipe: dict[str, Any] = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
+    return folder.fit(settings["kind"], model, settings, loss, batches, maximize=False, **recipe)
+
+
+def training_batches(proteins: list[Protein], folds: np.ndarray, rng: np.random.Generator) -> list[Batch]:
+    """The proteins in random order, the long ones cut at random places into pieces that fit a row."""
+    pieces = []
+    for protein, fold in zip(proteins, folds, strict=True):
+        columns = np.stack(
+            [RESIDUES.encode(protein.residues), labels(protein), np.full(len(protein.residues), fold)], -1
+        )
+        cuts = range(rng.integers(1, WIDTH + 1), len(columns), WIDTH) if len(columns) > WIDTH else ()
+        pieces += np.split(columns, cuts)
+    pieces = [pieces[index] for index in rng.permutation(len(pieces))]
+    padded = (
+        pad(pieces[first : first + ROWS], length=WIDTH, rows=ROWS) for first in range(0, len(pieces), ROWS)
+    )
+    return [
+        {"ids": x[..., 0], "labels": x[..., 1], "folds": x[:, 0, 2], "lengths": lengths}
+        for x, lengths in padded
+    ]
+
+
+def loss(model: Predictor, batch: Batch) -> jax.Array:
+    losses = []
+    for fold, member in enumerate(model.members):
+        lengths = jnp.where(batch["folds"] == fold, 0, batch["lengths"])
+        losses.append(heads.cross_entropy(member(batch["ids"], lengths), batch["labels"], lengths=lengths))
+    return jnp.stack(losses).mean()
+
+
+def labels(protein: Protein) -> np.ndarray:
+    return np.array([STRUCTURES.index(letter) for letter in protein.structure])
+
+
+def q3(model: Predictor, proteins: list[Protein]) -> float:
+    """The fraction of residues whose structure is predicted right."""
+    predicted = "".join(model.predict([protein.residues for protein in proteins]))
+    return float(np.mean(np.array(list(predicted)) == np.array(list("".join(p.structure for p in proteins)))))

@@ -1,0 +1,30 @@
+"""The options of `seqjax speech`."""
+
+import dataclasses
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import tyro
+
+from seqjax.tasks.sounds import SoundOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(SoundOptions):
+    """Train a log-mel BiLSTM with CTC to transcribe speech. Each of your files needs a .txt beside it."""
+
+    files: tyro.conf.Positional[tuple[Path, ...]] = ()
+    """Sound files, or folders of them, to transcribe with --model."""
+    units: Literal["characters", "words"] = "characters"
+    """What the model writes, and its errors are counted in. Words suit a small vocabulary."""
+    hold_out: str | None = None
+    """A speaker to leave out of training and validation, and to test on. Yours is a sub-folder of --data."""
+
+    RECIPE: ClassVar[tuple[str, ...]] = (*SoundOptions.RECIPE, "units", "hold_out")
+
+    def check(self) -> None:
+        super().check()
+        if bool(self.model) != bool(self.files):
+            raise ValueError("Train with --data and no FILE, or transcribe with --model DIR FILE...")
+        if self.data == "fsdd" and self.units == "words":
+            raise ValueError("The transcripts of fsdd have one character for each digit. Leave out --units.")
