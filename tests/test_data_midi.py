@@ -80,6 +80,8 @@ AS_SAVED = {
     "clock bytes": midi("00f8 00f20000 00903c40 30fe 303c00 303c40 303c00"),
     "ended twice": midi(*(part + "00ff2f00" for part in PARTS)),
     "tracks declared too long": midi(*PARTS, excess=3),
+    "tracks without the end that they count": midi(*(part[:-6] for part in PARTS), excess=3),
+    "the last byte missing": midi(TWICE)[:-1],
     "tracks declared far too long": midi(*PARTS, excess=2**31),
     "tracks declared too short": midi(*PARTS, excess=-7),
     "tracks declared empty": midi(*PARTS, excess=-99),
@@ -129,7 +131,7 @@ def test_a_written_roll_reads_back(tmp_path):
 
 def test_bad_files_are_named(tmp_path):
     whole = save(tmp_path / "a.mid", [on(60), off(60, 96)]).read_bytes()
-    for content in [whole[:size] for size in range(len(whole))] + [b"not music at all"]:
+    for content in [whole[:size] for size in range(len(whole) - 4)] + [b"not music at all"]:
         (tmp_path / "a.mid").write_bytes(content)
         with pytest.raises(ValueError, match=r"a\.mid, byte \d+: not a complete MIDI file"):
             read_midi(tmp_path / "a.mid")

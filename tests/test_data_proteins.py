@@ -18,6 +18,7 @@ FORMS = {
     "the PDB's, trimmed": ">1A:A:sequence\nMKVLAAGW\n>1A:A:secstr\n GHIEB\n"
     ">1A:B:sequence\nGGS\n>1A:B:secstr\n\n",
     "a table": 'id,Seq,sst8\n"a, b",MKVLAAGW,CGHIEBTS\n,,\nc,GGS,CCC\n',
+    "joined tables under a title": "sep=,\nMy proteins\n\nseq,ss\nMKVLAAGW,CHHHEECC\nseq,ss\nGGS,CCC",
     "a table with semicolons": "input;dssp3\nMKVLAAGW;CHHHEECC\nGGS;CCC",
 }
 

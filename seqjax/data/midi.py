@@ -17,6 +17,7 @@ from seqjax.data.left_out import warn_left_out
 from seqjax.data.midi_track import END_OF_TRACK_EVENT, Event, Track, read_track
 
 LARGEST_FILE, DRUMS = 10 * 2**20, 9
+CLOSING_BYTES = 4  # of a track's last event, which holds no note: a file may lack them
 HEADER, CHUNK = struct.Struct(">4sIHHh"), struct.Struct(">4sI")
 CHUNK_NAME, KNOWN_CHUNK = re.compile(rb"[ -~]{4}"), re.compile(rb"MTrk|MThd|\Z")
 NOTE_ON = re.compile(rb"[\x90-\x9f][\x00-\x7f][\x01-\x7f]")
@@ -68,7 +69,8 @@ def _chunks(content: bytes, position: int) -> Chunks:
             break
         if name == b"MTrk":
             end = _track_end(content, body, declared_end)
-            tracks.append(read_track(content, body, end, may_be_cut=end == len(content) < declared_end))
+            may_be_cut = end == len(content) and (body > end or declared_end > end + CLOSING_BYTES)
+            tracks.append(read_track(content, body, end, may_be_cut=may_be_cut))
             position = tracks[-1].end
         elif CHUNK_NAME.fullmatch(name) and _is_boundary(content, declared_end):
             foreign, position = foreign + 1, declared_end

@@ -62,7 +62,8 @@ def read_track(content: bytes, start: int, end: int, *, may_be_cut: bool) -> Tra
     tick, port, status = 0, 0, 0
     while cursor.position < end:
         tick += cursor.number()
-        if cursor.position == end:  # a pause with no event after it
+        rest = content[cursor.position : min(cursor.position + len(END_OF_TRACK_EVENT), end)]
+        if rest == END_OF_TRACK_EVENT[: len(rest)] and rest != END_OF_TRACK_EVENT:  # only that event is cut
             break
         first = cursor.byte()
         if first == META:

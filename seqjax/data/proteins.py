@@ -14,6 +14,7 @@ STATES = dict.fromkeys("HGI", "h") | dict.fromkeys("EB", "e") | dict.fromkeys("C
 RESIDUE = re.compile(r"([A-Z])\s+(\S)")
 SEQUENCE_COLUMNS = "sequence", "seq", "input", "residues"
 STRUCTURE_COLUMNS = "structure", "dssp3", "sst3", "ss3", "q3", "dssp8", "sst8", "ss8", "q8", "dssp", "ss"
+TITLE_ROWS = 10  # a table's header is among this many lines
 TITLE = re.compile(  # such as 101M:A:secstr, which names a protein and then a part of it
     rf"(?P<name>.*?)(?:[\W_]+(?P<part>{'|'.join(SEQUENCE_COLUMNS + STRUCTURE_COLUMNS)}|secstr|disorder))?",
     re.IGNORECASE,
@@ -63,8 +64,8 @@ def read_named_proteins(path: str | Path) -> list[tuple[str, Protein]]:
     try:
         if first.startswith(">"):
             entries = list(_fasta_entries(lines))
-        elif _cells(first, _delimiter(first)).keys() & set(SEQUENCE_COLUMNS):
-            entries = list(_table_entries(lines, _delimiter(first)))
+        elif headers := [index for index, line in enumerate(lines[:TITLE_ROWS]) if _is_header(line)]:
+            entries = list(_table_entries(lines, headers[0]))
         else:
             entries = list(_column_entries(lines))
         labelled = any(entry.states for entry in entries)
@@ -117,7 +118,7 @@ def _column_entries(lines: list[str]) -> Iterator[Entry]:
             raise ValueError(
                 f"line {number}: expected an amino acid's letter, then _ or c (coil), e (sheet), h (helix) "
                 f"or another DSSP state, got {line[:40]!r}. Put one residue on a line and <> before each "
-                "protein, or save the file as FASTA."
+                "protein, or use FASTA, or a table with a column named sequence."
             )
 
 
@@ -125,18 +126,22 @@ def _delimiter(header: str) -> str:
     return max(",;\t", key=header.count)
 
 
-def _cells(header: str, delimiter: str) -> dict[str, int]:
-    return {name.strip('" ').lower(): column for column, name in enumerate(header.split(delimiter))}
+def _columns(header: str) -> dict[str, int]:
+    return {name.strip('" ').lower(): column for column, name in enumerate(header.split(_delimiter(header)))}
 
 
-def _table_entries(lines: list[str], delimiter: str) -> Iterator[Entry]:
-    """A protein on each row, under a header that names one of `SEQUENCE_COLUMNS`."""
-    (_, header), *rows = (
+def _is_header(line: str) -> bool:
+    return not line.startswith("#") and any(name in SEQUENCE_COLUMNS for name in _columns(line))
+
+
+def _table_entries(lines: list[str], header: int) -> Iterator[Entry]:
+    """A protein on each row under `lines[header]`, which may be repeated where tables were joined."""
+    delimiter, columns = _delimiter(lines[header]), _columns(lines[header])
+    rows = [
         (number, line)
-        for number, line in enumerate(lines, start=1)
-        if line.strip(" " + delimiter) and not line.startswith("#")
-    )
-    columns = _cells(header, delimiter)
+        for number, line in enumerate(lines[header:], start=header + 1)
+        if line.strip(" " + delimiter) and not line.startswith("#") and line != lines[header]
+    ]
     residues = next(columns[name] for name in SEQUENCE_COLUMNS if name in columns)
     states = next((columns[name] for name in STRUCTURE_COLUMNS if name in columns), None)
     for number, line in rows:
