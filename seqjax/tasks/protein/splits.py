@@ -42,13 +42,11 @@ def assign_folds(chains: list[str]) -> np.ndarray:
         for motif in {chain[start : start + MOTIF] for start in range(len(chain) - MOTIF + 1)}:
             holders[motif].append(index)
     families = DisjointSet(range(len(chains)))
-    for pair, shared in collections.Counter(
-        p for h in holders.values() for p in itertools.pairwise(h)
-    ).items():
-        if shared >= max(
-            SHARED_MOTIFS, len(chains[pair[0]]) * len(chains[pair[1]]) // 20_000
-        ):  # not by chance
-            families.merge(*pair)
+    pairs = collections.Counter(pair for indices in holders.values() for pair in itertools.pairwise(indices))
+    for (first, second), shared in pairs.items():
+        beyond_chance = len(chains[first]) * len(chains[second]) // 20_000
+        if shared >= max(SHARED_MOTIFS, beyond_chance):
+            families.merge(first, second)
     if families.n_subsets < 2:
         raise ValueError(
             f"Validation needs two unrelated proteins, got one family of {len(chains)}. Add others."

@@ -3,12 +3,7 @@
 import unicodedata
 from typing import NamedTuple
 
-from seqjax.data import (
-    Recording,
-    Splits,
-    read_recordings,
-    split_recordings,
-)
+from seqjax.data import Recording, Splits, read_recordings, split_recordings
 from seqjax.tasks.sounds import fsdd
 from seqjax.tasks.speech.corpus import check_learnable
 from seqjax.tasks.speech.inputs import spoken_strings

@@ -5,12 +5,7 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from seqjax.data import (
-    audio_files,
-    read_audio,
-    read_transcript,
-    replacing,
-)
+from seqjax.data import audio_files, read_audio, read_transcript, replacing
 from seqjax.extras import require
 from seqjax.tasks.driver import Task
 from seqjax.tasks.runs import Run

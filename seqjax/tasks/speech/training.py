@@ -9,9 +9,7 @@ import optax
 from flax import nnx
 
 from seqjax import heads, train
-from seqjax.data import (
-    Splits,
-)
+from seqjax.data import Splits
 from seqjax.extras import require
 from seqjax.tasks.runs import Run
 from seqjax.tasks.speech.corpus import Batch, Corpus

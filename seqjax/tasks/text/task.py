@@ -9,15 +9,7 @@ from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import show
 from seqjax.tasks.text.model import Writer
 from seqjax.tasks.text.options import Options
-from seqjax.tasks.text.splits import (
-    CONTEXT,
-    Texts,
-    excerpts,
-    in_windows,
-    read,
-    split,
-    warn_of_repeats,
-)
+from seqjax.tasks.text.splits import CONTEXT, Texts, excerpts, in_windows, read, split, warn_of_repeats
 from seqjax.tasks.text.training import kinds_to_compare, learn_kind
 
 SAMPLE = "sample.txt"

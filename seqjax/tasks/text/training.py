@@ -13,11 +13,7 @@ from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import note
 from seqjax.tasks.text.model import Writer
 from seqjax.tasks.text.options import Options
-from seqjax.tasks.text.splits import (
-    EPOCH,
-    Texts,
-    excerpts,
-)
+from seqjax.tasks.text.splits import EPOCH, Texts, excerpts
 
 MARKOV_ORDERS = range(1, 8)
 
@@ -60,9 +56,8 @@ def learn_kind(
     recipe = recipe_for(kind, options, len(texts.training))
     settings |= recipe.model
     model = Writer(**settings, rngs=nnx.Rngs(options.seed))
-    if (
-        folder.version == 1
-    ):  # its checkpoints hold the random stream of one more dropout, which dropped nothing
+    if folder.version == 1:
+        # Such a run's checkpoints hold the random stream of one more dropout, which dropped nothing.
         model.embedding_dropout = nn.Dropout(0.0, rngs=nnx.Rngs(0))  # type: ignore[attr-defined]
     return model, learn(kind, model, settings, recipe, training, validation, folder, options.seed)
 

@@ -4,14 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.data import (
-    FINEST_STEP,
-    Recording,
-    Splits,
-    read_recordings,
-    split_recordings,
-    warn_of_files,
-)
+from seqjax.data import FINEST_STEP, Recording, Splits, read_recordings, split_recordings, warn_of_files
 from seqjax.tasks.waveform.model import AHEAD, CONTEXT, Sequences
 
 ENOUGH_FILES = 10

@@ -2,10 +2,7 @@
 
 import jax
 
-from seqjax.data import (
-    Splits,
-    write_audio,
-)
+from seqjax.data import Splits, write_audio
 from seqjax.tasks.driver import Task
 from seqjax.tasks.runs import Run
 from seqjax.tasks.sounds import fingerprint, fsdd
