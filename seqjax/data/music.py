@@ -47,10 +47,8 @@ def write_midi(path: str | Path, roll: np.ndarray, *, steps_per_beat: int = 2) -
     _check_grid(steps_per_beat)
     mido = require("mido", extra="midi")
     midi, now = mido.MidiFile(type=0, ticks_per_beat=TICKS_PER_STEP * steps_per_beat), 0
-    track, changes = (
-        midi.add_track(),
-        np.diff((np.asarray(roll) > 0).astype(int), axis=0, prepend=0, append=0),
-    )
+    track = midi.add_track()
+    changes = np.diff((np.asarray(roll) > 0).astype(int), axis=0, prepend=0, append=0)
     for step, key in np.argwhere(changes).tolist():
         kind = "note_on" if changes[step, key] > 0 else "note_off"
         track.append(mido.Message(kind, note=LOWEST_NOTE + key, time=TICKS_PER_STEP * (step - now)))

@@ -81,11 +81,9 @@ class Recognizer(nnx.Module):
 
     def read(self, spectra: Sequence[np.ndarray]) -> list[str]:
         """The transcript of each utterance's `spectra_of`, along its likeliest path."""
-        texts, usual, (graph, state) = (
-            [""] * len(spectra),
-            np.asarray(self.usual_spectrum[...]),
-            nnx.split(self),
-        )
+        graph, state = nnx.split(self)
+        usual = np.asarray(self.usual_spectrum[...])
+        texts = [""] * len(spectra)
         heard = [index for index, utterance in enumerate(spectra) if len(utterance)]
         for indices, rows, length in self.buckets([len(spectra[i]) for i in heard]):
             members = [heard[i] for i in indices]

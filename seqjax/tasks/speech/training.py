@@ -22,10 +22,8 @@ LEARNING_RATES, WEIGHT_DECAY = {"lstm": 1e-2, "gru": 6e-3, "tanh": 2e-3}, 0.15
 
 
 def learn(splits: Splits, options: Options, folder: Run) -> tuple[Recognizer, dict[str, Any]]:
-    corpus, cell = (
-        Corpus(splits.training, options.units, digits=options.data == "fsdd"),
-        options.cell or "lstm",
-    )
+    corpus = Corpus(splits.training, options.units, digits=options.data == "fsdd")
+    cell = options.cell or "lstm"
     settings: dict[str, Any] = {
         "labels": corpus.labels,
         "units": options.units,

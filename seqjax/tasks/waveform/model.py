@@ -124,10 +124,8 @@ def autoregression(training: Sequences, *others: Sequences) -> list[float]:
     steps = joined(training)
     mean, covariance = steps.mean(axis=0, dtype=np.float64), np.cov(steps.T, bias=True)
     factor = np.linalg.cholesky(covariance + 1e-8 * np.eye(CONTEXT + AHEAD))
-    whitening, constant = (
-        np.linalg.inv(factor)[CONTEXT:],
-        np.log(np.diag(factor)[CONTEXT:] * (2 * np.pi) ** 0.5),
-    )
+    whitening = np.linalg.inv(factor)[CONTEXT:]
+    constant = np.log(np.diag(factor)[CONTEXT:] * (2 * np.pi) ** 0.5)
     return [
         float((((joined(s) - mean) @ whitening.T) ** 2 / 2 + constant).sum(axis=1).mean()) for s in others
     ]
