@@ -12,8 +12,9 @@ import numpy as np
 import seqjax
 from benchmarks.cases import DENSE_SHAPES, Case, Problem
 from benchmarks.contenders.job import jax_job
+from seqjax.sequence.axes import layout_for
 from seqjax.sequence.noise import with_noise
-from seqjax.sequence.scans import layout_for
+from seqjax.sequence.records import Batch, Direction
 
 RATE, WINDOW = 0.25, 20
 
@@ -114,7 +115,8 @@ def one_layer(cell, xs, noise=None, return_states=False, truncate=None, remat=Fa
     times = jnp.arange(len(xs))
     if noise is not None:
         layout, key = layout_for(cell, xs, time_major=True), jax.random.fold_in(noise.key, 0)
-        (cell,), xs, context = with_noise(noise, key, [cell], [None], xs, None, layout)
+        (noisy,), (xs, context, _) = with_noise(noise, key, [Direction(cell, None)], Batch(xs, None, layout))
+        cell = noisy.step
 
     def step(carry, now):
         x, t = now

@@ -9,24 +9,26 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from seqjax.cells.adapters import as_cell
 from seqjax.sequence import scan
+from seqjax.sequence.axes import batch_for
 from seqjax.sequence.layout import Layout
+from seqjax.sequence.records import Direction
 from seqjax.sequence.reference import zeros_like
-from seqjax.sequence.scans import Integers, StepFunction, layout_for
-from seqjax.sequence.tracing import initial_carry_of
+from seqjax.sequence.types import Integers, PyTree, Step
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 def gradient_flow(
-    cell: StepFunction,
-    xs: Any,
+    cell: Step,
+    xs: PyTree,
     *,
-    carry: Any = None,
+    carry: PyTree = None,
     lengths: Integers = None,
     mask: Integers = None,
-    context: Any = None,
+    context: PyTree = None,
     batch_ndim: int | None = None,
     key: Array | None = None,
 ) -> Array:
@@ -42,7 +44,8 @@ def gradient_flow(
     >>> gradient_flow(halve, jnp.ones(4), carry=0.0).tolist()
     [1.0, 0.5, 0.25, 0.125]
     """
-    layout = layout_for(cell, xs, lengths, mask, batch_ndim=batch_ndim)
+    direction = Direction(cell, carry)
+    layout = batch_for(direction, xs, context, lengths=lengths, mask=mask, batch_ndim=batch_ndim).layout
     options: dict[str, Any] = {"lengths": lengths, "mask": mask, "context": context}
     options |= {"batch_ndim": layout.batch_ndim, "implementation": "scan"}
     # Zeros that are sharded as the carry is. Compiled, this scan does not run.
@@ -51,7 +54,7 @@ def gradient_flow(
         raise ValueError("A gradient needs a floating leaf in the carry, got none. Start from 0.0, not 0.")
 
     def final_carry(nudges: list[Array]) -> list[Array]:
-        return _floating(scan(_nudged(cell), carry, (xs, nudges), **options)[0])
+        return _floating(scan(_nudged(as_cell(cell)), carry, (xs, nudges), **options)[0])
 
     time = layout.time_axis
     _, pull_back = jax.vjp(
@@ -81,23 +84,23 @@ def plot_gradient_flow(flows: Mapping[str, ArrayLike], axes: "Axes | None" = Non
     return axes
 
 
-def _nudged(cell: StepFunction) -> StepFunction:
+def _nudged(cell: Step) -> Step:
     """`cell`, with a second input that is added to its new carry, and so has that carry's gradient."""
 
-    def step(carry: Any, now: tuple[Any, list[Array]], *context: Any) -> tuple[Any, tuple[()]]:
+    def step(carry: PyTree, now: tuple[PyTree, list[Array]], *context: PyTree) -> tuple[PyTree, tuple[()]]:
         (carry, _), nudges = cell(carry, now[0], *context), iter(now[1])
         return jax.tree.map(lambda a: a + next(nudges) if _is_floating(a) else a, carry), ()
 
-    if start := initial_carry_of(cell):
+    if start := getattr(cell, "initial_carry", None):
         step.initial_carry = lambda now: start(now[0])  # type: ignore[attr-defined]
     return step
 
 
-def _is_floating(leaf: Any) -> bool:
+def _is_floating(leaf: Array) -> bool:
     return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
 
 
-def _floating(tree: Any) -> list[Any]:
+def _floating(tree: PyTree) -> list[Array]:
     return list(filter(_is_floating, jax.tree.leaves(tree)))
 
 

@@ -87,7 +87,7 @@ def random_case(seed, choices):
 
     def loss(implementation, weights, carry, xs, context):
         step = functools.partial(random_step, seed, choices.unary, weights)
-        common = {"context": context, "implementation": implementation, **options}
+        common = {"context": context, "start": 0, "implementation": implementation, **options}
         if direction == "both":
             other = functools.partial(random_step, seed, choices.unary, [-w for w in weights])
             outputs = seqjax.bidirectional(step, other, (carry, carry), xs, **common)

@@ -46,7 +46,7 @@ def pretend(monkeypatch):
 
 def training(implementation, cell, xs, ragged=True):
     rows, steps = xs.shape[:2]
-    options = {"lengths": np.arange(rows), "segment_ids": noise(rows, steps) > 0} if ragged else {}
+    options = {"lengths": np.arange(rows), "resets": noise(rows, steps) > 0} if ragged else {}
 
     def loss(cell, xs):
         _, ys = seqjax.bidirectional(cell, cell, None, xs, implementation=implementation, **options)

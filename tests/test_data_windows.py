@@ -22,8 +22,10 @@ def test_every_step_is_in_one_window(rows, seed):
 def test_the_state_crosses_windows_but_not_sequences(rows, seed, cuts):
     positions = np.concatenate([np.arange(1, n + 1) for n in LENGTHS])
     carry, counts = np.zeros(rows, np.float32), np.zeros(len(positions))
-    for steps, mask, ids, scored in windows(LENGTHS, rows=rows, width=4, seed=seed):
-        carry, ys = seqjax.scan(add, carry, np.ones(steps.shape, np.float32), mask=mask, segment_ids=ids)
+    for window in windows(LENGTHS, rows=rows, width=4, seed=seed):
+        steps, mask, _, scored = window
+        ones = np.ones(steps.shape, np.float32)
+        carry, ys = seqjax.scan(add, carry, ones, mask=mask, resets=window.resets, start=0)
         counts[steps[scored]] = ys[scored]
     restarts = counts != np.append(0, counts[:-1]) + 1
     assert (counts[restarts | (positions == 1)] == 1).all()

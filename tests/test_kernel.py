@@ -65,7 +65,7 @@ def gradient(implementation=None, **options):
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_gradient_is_two_kernels_and_no_loop(name):
     args = BUILDERS[name](), noise(4, 6, 3)
-    options = {"lengths": [6, 2, 0, 5], "segment_ids": noise(4, 6) > 0}
+    options = {"lengths": [6, 2, 0, 5], "resets": noise(4, 6) > 0, "start": 0}
     kernels, loops = kernels_and_loops(gradient(**options), *args)
     assert (len(kernels), loops) == (2, 0)
     assert_close(gradient(**options)(*args), gradient("scan", **options)(*args), 1e-4)

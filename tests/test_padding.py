@@ -38,7 +38,7 @@ def scan(implementation):
     ],
 )
 def test_sums(scan, start, xs, options, final, ys):
-    carry, outputs = scan(add, float(start), jnp.array(xs, float), **options)
+    carry, outputs = scan(add, float(start), jnp.array(xs, float), start=0, **options)
     assert (carry.item(), outputs.tolist()) == (final, ys)
 
 
@@ -131,6 +131,7 @@ def test_every_mask_and_segmentation_of_four_steps(scan, reverse):
         np.tile(xs, (len(pairs), 1)),
         mask=masks,
         segment_ids=ids,
+        start=0,
         reverse=reverse,
     )
     assert_close(got, (finals, outputs), 0)

@@ -201,7 +201,7 @@ def test_a_sharded_batch_with_closed_over_weights_keeps_the_kernel(kind, rows):
     def loss(implementation, w, xs, lengths):
         xs = xs[:rows].swapaxes(0, 1)
         step = jax.checkpoint(lambda h, x, scale: (jax.nn.relu(h @ w + x * scale), jax.nn.softplus(h)))
-        options = {"lengths": lengths[:rows], "segment_ids": xs[..., 0] > 0, "context": xs[1]}
+        options = {"lengths": lengths[:rows], "resets": xs[..., 0] > 0, "start": 0, "context": xs[1]}
         carry, ys = seqjax.bidirectional(
             step, step, (xs[0], xs[2]), xs, time_major=True, implementation=implementation, **options
         )

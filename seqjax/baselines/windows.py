@@ -11,7 +11,7 @@ from jax import Array
 from seqjax.heads.masking import zero_padding
 from seqjax.sequence import bidirectional
 from seqjax.sequence.layout import find_layout
-from seqjax.sequence.scans import Integers
+from seqjax.sequence.types import Integers
 
 
 @jax.tree_util.register_dataclass

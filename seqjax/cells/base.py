@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -103,10 +103,8 @@ def init_dense(
     /,
     window: tuple[int, ...] = (),
     *,
-    kernel_init: Initializer | None = None,
     recurrent_kernel_init: Initializer | None = None,
-    bias_init: Initializer | None = None,
-    **unknown: Any,
+    **initializers: Any,
 ) -> tuple[Array, Array, Array | None]:
     """W, U and b, gate by gate. By default they are Glorot-uniform, orthogonal and zero.
 
@@ -114,6 +112,29 @@ def init_dense(
         output_size: the width of what U multiplies, if it is not `hidden_size`.
         window: the leading axes of W and U, if they are convolutions.
     """
+    w, b = init_affine(key, input_size, hidden_size, gates, dtype, use_bias, window, **initializers)
+    if recurrent_kernel_init is None and not window and not output_size:
+        return w, _orthogonal_gates(key, int(hidden_size), gates, dtype), b
+    init = orthogonal() if recurrent_kernel_init is None else recurrent_kernel_init
+    shape = (*window, output_size or hidden_size, hidden_size)
+    return w, by_gate(init, _Keys.split(key).recurrent_kernel, shape, gates, dtype), b
+
+
+def init_affine(
+    key: Array,
+    input_size: int,
+    hidden_size: int,
+    gates: int,
+    dtype: DTypeLike,
+    use_bias: bool = True,
+    window: tuple[int, ...] = (),
+    /,
+    *,
+    kernel_init: Initializer | None = None,
+    bias_init: Initializer | None = None,
+    **unknown: Any,
+) -> tuple[Array, Array | None]:
+    """W and b of `init_dense`."""
     refuse_options(unknown)
     if not all(map(is_size, (input_size, hidden_size))):
         raise ValueError(
@@ -121,21 +142,16 @@ def init_dense(
         )
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"A cell's parameters must have a floating type such as float32, got {dtype!r}.")
-    if window:
-        kernel_init = kernel_init or glorot_uniform()
-    if window or output_size:
-        recurrent_kernel_init = recurrent_kernel_init or orthogonal()
-    if kernel_init is None or recurrent_kernel_init is None:
-        w, u = _defaults(key, int(input_size), int(hidden_size), gates, dtype)
-    *_, w_key, u_key, b_key = jax.random.split(key, 5)  # the defaults use the first two
-    if kernel_init is not None:
-        w = by_gate(kernel_init, w_key, (*window, input_size, hidden_size), gates, dtype)
-    if recurrent_kernel_init is not None:
-        shape = (*window, output_size or hidden_size, hidden_size)
-        u = by_gate(recurrent_kernel_init, u_key, shape, gates, dtype)
-    if bias_init is None or not use_bias:
-        return w, u, jnp.zeros(gates * hidden_size, dtype) if use_bias else None
-    return w, u, by_gate(bias_init, b_key, (hidden_size,), gates, dtype)
+    if kernel_init is None and not window:
+        w = _glorot_gates(key, int(input_size), int(hidden_size), gates, dtype)
+    else:
+        init = glorot_uniform() if kernel_init is None else kernel_init
+        w = by_gate(init, _Keys.split(key).kernel, (*window, input_size, hidden_size), gates, dtype)
+    if not use_bias:
+        return w, None
+    if bias_init is None:
+        return w, jnp.zeros(gates * hidden_size, dtype)
+    return w, by_gate(bias_init, _Keys.split(key).bias, (hidden_size,), gates, dtype)
 
 
 def by_gate(init: Initializer, key: Array, shape: tuple[int, ...], gates: int, dtype: DTypeLike) -> Array:
@@ -170,13 +186,30 @@ def _wide(dtype: DTypeLike) -> DTypeLike:
     return jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32  # QR has no 16-bit form
 
 
+class _Keys(NamedTuple):
+    """The keys of a cell's initialisers, and of the defaults that draw all gates at once."""
+
+    default_kernel: Array
+    default_recurrent_kernel: Array
+    kernel: Array
+    recurrent_kernel: Array
+    bias: Array
+
+    @classmethod
+    def split(cls, key: Array) -> "_Keys":
+        return cls(*jax.random.split(key), *jax.random.split(key, 5)[2:])
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _defaults(
-    key: Array, input_size: int, hidden_size: int, gates: int, dtype: DTypeLike
-) -> tuple[Array, Array]:
-    wide = _wide(dtype)
-    input_key, recurrent_key = jax.random.split(key)
+def _glorot_gates(key: Array, input_size: int, hidden_size: int, gates: int, dtype: DTypeLike) -> Array:
     limit = (6 / (input_size + hidden_size)) ** 0.5
-    input_weights = jax.random.uniform(input_key, (input_size, gates * hidden_size), wide, -limit, limit)
-    recurrent_weights = jnp.hstack(list(jax.random.orthogonal(recurrent_key, hidden_size, (gates,), wide)))
-    return input_weights.astype(dtype), recurrent_weights.astype(dtype)
+    shape = input_size, gates * hidden_size
+    return jax.random.uniform(_Keys.split(key).default_kernel, shape, _wide(dtype), -limit, limit).astype(
+        dtype
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _orthogonal_gates(key: Array, hidden_size: int, gates: int, dtype: DTypeLike) -> Array:
+    key = _Keys.split(key).default_recurrent_kernel
+    return jnp.hstack(list(jax.random.orthogonal(key, hidden_size, (gates,), _wide(dtype)))).astype(dtype)

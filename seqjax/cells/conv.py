@@ -10,9 +10,10 @@ from jax import Array
 
 from seqjax.cells.base import is_size
 from seqjax.cells.lstm import LSTMCell
+from seqjax.cells.options import register_with_activations
 
 
-@jax.tree_util.register_dataclass
+@register_with_activations
 @dataclasses.dataclass(frozen=True, eq=False)
 class ConvLSTMCell(LSTMCell):
     """An LSTM over images (Shi et al. 2015): x W and h U are convolutions, zero-padded to keep the size.

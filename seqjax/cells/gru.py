@@ -3,17 +3,17 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from seqjax.cells.base import STATIC, init_dense, scaled, shifted, with_gate_bias
-from seqjax.cells.options import Activation, GatedCell, LayerNorm, normalized
+from seqjax.cells.compiling import jit_if_built_in
+from seqjax.cells.options import Activation, GatedCell, LayerNorm, normalized, register_with_activations
 
 
-@jax.tree_util.register_dataclass
+@register_with_activations
 @dataclasses.dataclass(frozen=True, eq=False)
 class GRUCell(GatedCell):
     """The gated recurrent unit (Cho et al. 2014), with gates r, z, n. Its carry and its output are both h.
@@ -31,6 +31,7 @@ class GRUCell(GatedCell):
         reset_after: selects the form. By default, it is whether there is a `candidate_bias`.
 
     Example:
+        >>> import jax
         >>> cell = GRUCell.init(jax.random.key(0), 3, 5, reset_after=False)
         >>> x = jnp.ones((2, 3))
         >>> h, y = cell(cell.initial_carry(x), x)
@@ -89,7 +90,7 @@ class GRUCell(GatedCell):
             precision=precision,
         )
 
-    @jax.jit
+    @jit_if_built_in
     def __call__(self, h: Array, x: Array, *, recurrent_mask: Array | None = None) -> tuple[Array, Array]:
         """One step: `x` is `[*batch, input_size]`. `recurrent_mask` scales h in the products with U."""
         self.check_widths(x, h)

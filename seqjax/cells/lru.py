@@ -11,7 +11,8 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import init_dense, like
+from seqjax.cells.base import init_affine, like
+from seqjax.cells.compiling import jit_if_built_in
 from seqjax.cells.linear import DenseLinearCell
 
 
@@ -74,7 +75,7 @@ class LRUCell(DenseLinearCell):
         arrays = _init_lru(key, input_size, hidden_size, states, dtype, radii, max_phase)
         return cls(*arrays, precision=precision)
 
-    @jax.jit
+    @jit_if_built_in
     def coefficients(self, x: Array) -> tuple[LRUState, LRUState]:
         self.check_widths(x)
         real, imag = jnp.split(self.affine(x, self.input_weights), 2, axis=-1)
@@ -86,7 +87,7 @@ class LRUCell(DenseLinearCell):
     def multiply(a: LRUState, h: LRUState) -> LRUState:
         return LRUState(a[0] * h[0] - a[1] * h[1], a[0] * h[1] + a[1] * h[0])
 
-    @jax.jit
+    @jit_if_built_in
     def read_out(self, h: LRUState, x: Array) -> Array:
         recalled = self.affine(jnp.concatenate(h, -1), self.output_weights)
         return recalled + self.affine(x, self.skip_weights)
@@ -98,7 +99,7 @@ def _init_lru(
 ) -> list[Array]:
     key, *keys = jax.random.split(key, 4)
     sizes = (inputs, states, 2), (2 * states, outputs, 1), (inputs, outputs, 1)
-    weights = [init_dense(each, *size, dtype)[0] for each, size in zip(keys, sizes, strict=True)]
+    weights = [init_affine(each, *size, dtype)[0] for each, size in zip(keys, sizes, strict=True)]
     ring, angle = jax.random.uniform(key, (2, states), minval=1e-6)
     squared = jnp.clip(radii[0] ** 2 + ring * (radii[1] ** 2 - radii[0] ** 2), 1e-6, 1 - 1e-6)
     positives = -jnp.log(squared) / 2, max_phase * angle, jnp.sqrt(1 - squared)

@@ -12,7 +12,8 @@ from jax.nn.initializers import glorot_uniform
 from jax.typing import DTypeLike
 
 from seqjax.cells.base import STATIC, by_gate, init_dense, is_size, like, scaled, shifted, with_gate_bias
-from seqjax.cells.options import Activation, GatedCell, LayerNorm, normalized
+from seqjax.cells.compiling import jit_if_built_in
+from seqjax.cells.options import Activation, GatedCell, LayerNorm, normalized, register_with_activations
 
 
 class LSTMState(NamedTuple):
@@ -22,7 +23,7 @@ class LSTMState(NamedTuple):
     h: Array
 
 
-@jax.tree_util.register_dataclass
+@register_with_activations
 @dataclasses.dataclass(frozen=True, eq=False)
 class LSTMCell(GatedCell):
     """Long short-term memory (Hochreiter and Schmidhuber 1997), and its variants, which all combine.
@@ -117,7 +118,7 @@ class LSTMCell(GatedCell):
         """A zero state for one step's input `x`, `[*batch, input_size]`."""
         return LSTMState(self.zeros(x, self.hidden_size), self.zeros(x, self.output_size))
 
-    @jax.jit
+    @jit_if_built_in
     def __call__(
         self, state: LSTMState, x: Array, *, recurrent_mask: Array | None = None
     ) -> tuple[LSTMState, Array]:

@@ -3,17 +3,17 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from seqjax.cells.base import init_dense, scaled, with_gate_bias
-from seqjax.cells.options import Activation, GatedCell
+from seqjax.cells.compiling import jit_if_built_in
+from seqjax.cells.options import Activation, GatedCell, register_with_activations
 
 
-@jax.tree_util.register_dataclass
+@register_with_activations
 @dataclasses.dataclass(frozen=True, eq=False)
 class MGUCell(GatedCell):
     """The minimal gated unit (Zhou et al. 2016), with gates f, n. Its carry and its output are both h.
@@ -23,6 +23,7 @@ class MGUCell(GatedCell):
         h' = (1 - f) h + f n
 
     Example:
+        >>> import jax
         >>> cell = MGUCell.init(jax.random.key(0), 3, 5)
         >>> x = jnp.ones((2, 3))
         >>> h, y = cell(cell.initial_carry(x), x)
@@ -55,7 +56,7 @@ class MGUCell(GatedCell):
         b = with_gate_bias(b, 0, hidden_size, -forget_bias)
         return cls(w, u, b, activation=activation, gate_activation=gate_activation, precision=precision)
 
-    @jax.jit
+    @jit_if_built_in
     def __call__(self, h: Array, x: Array, *, recurrent_mask: Array | None = None) -> tuple[Array, Array]:
         """One step: `x` is `[*batch, input_size]`. `recurrent_mask` scales h in the products with U."""
         self.check_widths(x, h)

@@ -1,7 +1,6 @@
 """minGRU and minLSTM: gated cells whose gates read the input alone, which makes them linear."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,17 +10,9 @@ from jax.lax import PrecisionLike
 from jax.nn import log_sigmoid, sigmoid
 from jax.typing import DTypeLike
 
-from seqjax.cells.base import init_dense, refuse_options, with_gate_bias
+from seqjax.cells.base import init_affine, with_gate_bias
+from seqjax.cells.compiling import jit_if_built_in
 from seqjax.cells.linear import DenseLinearCell
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5), static_argnames=("kernel_init", "bias_init"))
-def _init_affine(
-    key: Array, *settings: Any, kernel_init: Any = None, bias_init: Any = None
-) -> tuple[Any, Any]:
-    """`init_dense` without U, which under `jit` is never drawn."""
-    weights, _, bias = init_dense(key, *settings, kernel_init=kernel_init, bias_init=bias_init)
-    return weights, bias
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,8 +41,7 @@ class _Gated(DenseLinearCell):
         **initializers: Any,
     ) -> Self:
         """A new cell. A larger `forget_bias` keeps h for longer. It takes `kernel_init` and `bias_init`."""
-        refuse_options(initializers.keys() - {"kernel_init", "bias_init"})
-        w, b = _init_affine(key, input_size, hidden_size, cls.gates, dtype, use_bias, **initializers)
+        w, b = init_affine(key, input_size, hidden_size, cls.gates, dtype, use_bias, **initializers)
         gate, sign = cls.keeping_gate
         return cls(w, with_gate_bias(b, gate, hidden_size, sign * forget_bias), precision=precision)
 
@@ -76,7 +66,7 @@ class MinGRUCell(_Gated):
 
     gates, keeping_gate = 2, (0, -1)
 
-    @jax.jit
+    @jit_if_built_in
     def coefficients(self, x: Array) -> tuple[Array, Array]:
         z, n = self.split_gates(x)
         return _blend(sigmoid(z), n)
@@ -98,7 +88,7 @@ class MinLSTMCell(_Gated):
 
     gates, keeping_gate = 3, (1, 1)
 
-    @jax.jit
+    @jit_if_built_in
     def coefficients(self, x: Array) -> tuple[Array, Array]:
         i, f, g = self.split_gates(x)
         return _blend(sigmoid(log_sigmoid(i) - log_sigmoid(f)), g)  # i / (f + i), also where both underflow

@@ -1,14 +1,16 @@
 """What the options of the built-in cells share: activations and layer normalisation."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from seqjax.cells.base import STATIC, DenseCell, scaled
+from seqjax.cells.compiling import ACTIVATION_FIELDS
 
 Activation = str | Callable[[Array], Array]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -21,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": jax.nn.identity,
 }
 NORM_EPSILON = 1e-5
+Cell = TypeVar("Cell", bound=DenseCell)
 
 
 class LayerNorm(NamedTuple):
@@ -53,12 +56,47 @@ def function_of(activation: Activation) -> Callable[[Array], Array]:
     return ACTIVATIONS[activation]
 
 
+def register_with_activations(cls: type[Cell]) -> type[Cell]:
+    """`jax.tree_util.register_dataclass`, except that an activation that is a pytree is not static.
+
+    So the parameters of one such as `nnx.PReLU` are among the cell's leaves, and learn.
+    """
+    fields = dataclasses.fields(cls)
+    arrays = tuple(field.name for field in fields if not field.metadata.get("static"))
+    settings = tuple(field.name for field in fields if field.metadata.get("static"))
+    activations = tuple(name for name in settings if name in ACTIVATION_FIELDS)
+    get_arrays, get_settings = operator.attrgetter(*arrays), operator.attrgetter(*settings)
+
+    def flatten(cell: Cell) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The children, and as static data their names, the names of the other fields and their values."""
+        learned = [name for name in activations if _is_pytree(getattr(cell, name))]
+        if not learned:
+            return get_arrays(cell), (arrays, settings, get_settings(cell))
+        names, others = (*arrays, *learned), tuple(name for name in settings if name not in learned)
+        return operator.attrgetter(*names)(cell), (names, others, tuple(getattr(cell, n) for n in others))
+
+    def flatten_with_keys(cell: Cell) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, static = flatten(cell)
+        return list(zip(map(jax.tree_util.GetAttrKey, static[0]), children, strict=True)), static
+
+    def unflatten(static: tuple[Any, ...], children: Iterable[Any]) -> Cell:
+        names, others, values = static
+        return cls(**dict(zip((*names, *others), (*children, *values), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
+
+
+def _is_pytree(activation: Activation) -> bool:
+    return not isinstance(activation, str) and not jax.tree_util.all_leaves([activation])
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class GatedCell(DenseCell):
     """A dense cell with gates.
 
     Attributes:
-        activation: takes the place of tanh. A function, or a name in `ACTIVATIONS`.
+        activation: takes the place of tanh. A function, a module, or a name in `ACTIVATIONS`.
         gate_activation: takes the place of the sigmoid.
     """
 

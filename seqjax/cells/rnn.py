@@ -3,17 +3,17 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from seqjax.cells.base import STATIC, DenseCell, init_dense, scaled
-from seqjax.cells.options import Activation, function_of
+from seqjax.cells.compiling import jit_if_built_in
+from seqjax.cells.options import Activation, function_of, register_with_activations
 
 
-@jax.tree_util.register_dataclass
+@register_with_activations
 @dataclasses.dataclass(frozen=True, eq=False)
 class RNNCell(DenseCell):
     """The plain recurrent cell (Elman 1990). Its carry and its output are both h.
@@ -21,6 +21,7 @@ class RNNCell(DenseCell):
         h' = activation(x W + h U + b)
 
     Example:
+        >>> import jax
         >>> cell = RNNCell.init(jax.random.key(0), 3, 5, activation="relu")
         >>> x = jnp.ones((2, 3))
         >>> h, y = cell(cell.initial_carry(x), x)
@@ -55,7 +56,7 @@ class RNNCell(DenseCell):
         weights = init_dense(key, input_size, hidden_size, 1, dtype, use_bias, **initializers)
         return cls(*weights, activation, precision=precision)
 
-    @jax.jit
+    @jit_if_built_in
     def __call__(self, h: Array, x: Array, *, recurrent_mask: Array | None = None) -> tuple[Array, Array]:
         """One step: `x` is `[*batch, input_size]`. `recurrent_mask` scales h in h U."""
         self.check_widths(x, h)

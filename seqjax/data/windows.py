@@ -16,12 +16,18 @@ class Window(NamedTuple):
     segment_ids: np.ndarray
     scored: np.ndarray  # the mask for the loss
 
+    @property
+    def resets(self) -> np.ndarray:
+        """True where the id changes, as a model's `stream` takes it."""
+        slot_before = np.maximum(np.arange(self.segment_ids.shape[1]) - 1, 0)
+        return self.segment_ids != self.segment_ids[:, slot_before]
+
 
 def windows(lengths: ArrayLike, *, rows: int, width: int, seed: int | None = None) -> list[Window]:
     """Lay sequences end to end, cut them into `rows` equal streams, and those into windows of `width` steps.
 
     Every step is scored in exactly one window. A row continues the same row of the window before, so give the
-    model its last carry, with the window's `mask` and `segment_ids`. The first slot is never scored: where a
+    model its last carry, with the window's `mask` and `resets`. The first slot is never scored: where a
     sequence starts with a window, it repeats the step before, so that the model meets the change of id. One
     row cuts no sequence. A `seed` shuffles the sequences and moves the cuts.
 

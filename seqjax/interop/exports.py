@@ -10,7 +10,7 @@ from seqjax import nn
 from seqjax.cells import Checkpointed, LearnedCarry
 from seqjax.interop.layouts import kind_of, name_of_merge
 from seqjax.interop.models import Converted
-from seqjax.sequence.scans import Merge
+from seqjax.sequence.merging import Merge
 
 MODEL_TYPES = nn.Recurrent, nn.LSTM, nn.GRU, nn.RNN, Converted
 READ = {"forward", "backward", "merge", "reverse", "time_major", "dropout", "noise"}

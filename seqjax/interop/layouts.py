@@ -10,7 +10,7 @@ import numpy as np
 
 from seqjax.cells import GRUCell, LSTMCell, RNNCell
 from seqjax.cells.options import ACTIVATIONS, Activation
-from seqjax.sequence.scans import MERGES, Merge
+from seqjax.sequence.merging import MERGES, Merge
 
 CELL_TYPES: dict[str, Any] = {"LSTM": LSTMCell, "GRU": GRUCell, "RNN": RNNCell}
 # i input, f forget, g candidate, o output; r reset, z update, n candidate; h the plain cell's one block.

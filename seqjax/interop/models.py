@@ -15,7 +15,9 @@ from seqjax.cells.wrappers import innermost
 from seqjax.interop.activations import Formula
 from seqjax.interop.layouts import CELL_TYPES
 from seqjax.nn import Recurrent
-from seqjax.sequence.scans import Merge, layout_for, merged_width
+from seqjax.nn.parameters import read
+from seqjax.sequence.axes import Axes, layout_for
+from seqjax.sequence.merging import Merge, merged_width
 
 DESCRIBED_TYPES = {each.__name__: each for each in (*CELL_TYPES.values(), LearnedCarry, LSTMState, Formula)}
 
@@ -41,7 +43,7 @@ class Converted(Recurrent):
         by_layer = [each if isinstance(each, tuple) else (each,) for each in _built(layers)]
         super().__init__(*zip(*by_layer, strict=True), **options)
         self.reverse = reverse
-        self.in_features = width = innermost(by_layer[0][0]).input_size
+        width = self.in_features
         for index, cells in enumerate([*map(innermost, layer)] for layer in by_layer):
             if wrong := {cell.input_size for cell in cells} - {width}:
                 raise ValueError(
@@ -49,7 +51,6 @@ class Converted(Recurrent):
                     f"features and gets {width}. Pass adjacent layers, in order."
                 )
             width = merged_width(self.merge, [cell.output_size for cell in cells])
-        self.out_features = width
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -62,14 +63,18 @@ class Converted(Recurrent):
         """As `Recurrent`'s."""
         if not self.reverse:
             return super().__call__(x, **options)
-        padding = {name: options.pop(name, None) for name in ("lengths", "mask", "segment_ids")}
-        layout = layout_for(self.cells[0], x, **padding, time_major=self.time_major)
+        axes: Any = {name: options.pop(name) for name in Axes.__annotations__ if name in options}
+        layout = layout_for(read(self.forward[0]), x, **axes, time_major=self.time_major)
+        ids = (
+            layout.segment_ids if layout.resets is None else jnp.cumsum(layout.resets, layout.time_axis, int)
+        )
 
         def flipped(tree: Any) -> Any:
             return jax.tree.map(lambda a: jnp.flip(a, layout.time_axis), tree)
 
         options["mask"] = flipped(layout.from_steps(layout.real_steps()))
-        options["segment_ids"] = flipped(layout.segment_ids)
+        options["segment_ids"] = flipped(ids)
+        options["batch_ndim"] = layout.batch_ndim
         results = super().__call__(flipped(x), **options)
         return (results[0], *flipped(results[1:])) if options.get("return_carry") else flipped(results)
 
@@ -77,9 +82,9 @@ class Converted(Recurrent):
         self._refuse_reverse()
         return super().stream(carry, x, **options)
 
-    def step(self, carry: Sequence[Any] | None, x: Any) -> tuple[tuple[Any, ...], Any]:
+    def step(self, carry: Sequence[Any] | None, x: Any, **options: Any) -> tuple[Sequence[Any], Any]:
         self._refuse_reverse()
-        return super().step(carry, x)
+        return super().step(carry, x, **options)
 
     def _refuse_reverse(self) -> None:
         if self.reverse:

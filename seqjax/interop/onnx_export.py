@@ -15,7 +15,7 @@ from seqjax.interop.exports import Stack, stack_of
 from seqjax.interop.layouts import check_fields, join_gates, kind_of, weights_for
 from seqjax.interop.onnx_graph import REDUCTIONS
 from seqjax.interop.onnx_import import OPERANDS, PEEPHOLES
-from seqjax.sequence.scans import merged_width
+from seqjax.sequence.merging import merged_width
 
 OPSET, IR_VERSION = 18, 8
 EXPRESSIBLE = "activation", "gate_activation", "reset_after", "peepholes", "coupled"

@@ -10,8 +10,11 @@ from numpy.typing import ArrayLike
 
 from seqjax.baselines import MarkovCell, WindowCell, time_window
 from seqjax.heads.masking import real_steps, zero_padding
+from seqjax.nn.methods import Module
 from seqjax.nn.recurrent import Recurrent
 from seqjax.sequence import scan
+from seqjax.sequence.stacks import refuse_segment_ids
+from seqjax.sequence.types import PyTree
 
 
 class Markov(Recurrent):
@@ -45,7 +48,7 @@ class Markov(Recurrent):
         return model
 
 
-class WindowNetwork(nnx.Module):
+class WindowNetwork(Module):
     """A ReLU layer on the `past` steps before each step, the step itself and the `future` steps after it.
 
     With `future=0` it is a fixed-window autoregressive network (Bengio et al. 2003), and can `stream`.
@@ -64,18 +67,22 @@ class WindowNetwork(nnx.Module):
         self.past, self.future, self.out_features = past, future, hidden_features
         self.linear = nnx.Linear((past + 1 + future) * in_features, hidden_features, rngs=rngs)
 
-    def __call__(self, x: Array, **layout: Any) -> Array:
-        """`layout` is `lengths`, `mask` and `segment_ids`. The outputs are zero at padding."""
-        return self._layer(time_window(x, past=self.past, future=self.future, **layout), **layout)
+    def __call__(self, x: Array, **options: Any) -> Array:
+        """`options` are `lengths`, `mask`, and `segment_ids` or `resets`. The outputs are zero at padding."""
+        return self._layer(time_window(x, past=self.past, future=self.future, **options), options)
 
-    def stream(self, carry: Any, x: Array, **layout: Any) -> tuple[Any, Array]:
+    def stream(self, carry: PyTree, x: Array, **options: Any) -> tuple[PyTree, Array]:
         """Continues from `carry`, None at first, over the next chunk `[*batch, time, features]`."""
         if self.future:
             raise ValueError(
                 f"A stream cannot see ahead, got future={self.future}. Call the model on all of x."
             )
-        carry, windows = scan(WindowCell(self.past + 1), carry, x, **layout)
-        return carry, self._layer(windows, **layout)
+        refuse_segment_ids(options.get("segment_ids"))
+        carry, windows = scan(WindowCell(self.past + 1), carry, x, **options)
+        return carry, self._layer(windows, options)
 
-    def _layer(self, windows: Array, lengths: Any = None, mask: Any = None, segment_ids: Any = None) -> Array:
-        return zero_padding(nnx.relu(self.linear(windows)), real_steps(windows, lengths, mask))
+    def _layer(self, windows: Array, options: dict[str, Any]) -> Array:
+        if unknown := sorted(options.keys() - {"lengths", "mask", "segment_ids", "resets", "start"}):
+            raise TypeError(f"A WindowNetwork takes no option {unknown[0]!r}.")
+        real = real_steps(windows, options.get("lengths"), options.get("mask"))
+        return zero_padding(nnx.relu(self.linear(windows)), real)

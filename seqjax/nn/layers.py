@@ -10,8 +10,11 @@ from flax import nnx
 
 from seqjax import cells
 from seqjax.cells.base import is_size
+from seqjax.cells.wrappers import innermost
+from seqjax.nn.methods import derived
+from seqjax.nn.parameters import read
 from seqjax.nn.recurrent import Recurrent
-from seqjax.sequence.scans import Merge, check_merge, merged_width
+from seqjax.sequence.merging import Merge, check_merge, merged_width
 
 
 class _Stacked(Recurrent):
@@ -69,8 +72,6 @@ class _Stacked(Recurrent):
             widths.append(merged_width(merge, [width, width]) if bidirectional else width)
         if bidirectional:
             backward = list(map(build, widths, by_layer))
-        self.in_features, self.out_features = in_features, widths[-1]
-        self.hidden_features = by_layer if isinstance(hidden_features, Sequence) else hidden_features
         super().__init__(
             list(map(wrap, forward)),
             list(map(wrap, backward)),
@@ -81,6 +82,12 @@ class _Stacked(Recurrent):
             rngs=rngs,
             **shared,
         )
+
+    @derived
+    def hidden_features(self) -> int | tuple[int, ...]:
+        """The width of every layer or, if they differ, that of each."""
+        widths = tuple(innermost(read(layer)).hidden_size for layer in self.forward)
+        return widths[0] if len(set(widths)) == 1 else widths
 
 
 def _by_layer(hidden_features: int | Sequence[int], num_layers: int) -> tuple[int, ...]:

@@ -7,16 +7,22 @@ from typing import Any
 import jax
 from flax import nnx
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from seqjax.cells.dropout import Noise, check_rate
+from seqjax.cells.wrappers import innermost
 from seqjax.nn.dropout import Dropout
-from seqjax.nn.parameters import hold, leaves_of, read, structure_of
+from seqjax.nn.methods import Module, derived
+from seqjax.nn.parameters import Layers, leaves_of, read, structure_of
 from seqjax.sequence import stack, stack_step
-from seqjax.sequence.dispatch import requested
-from seqjax.sequence.scans import Integers, Merge, check_merge
-from seqjax.sequence.stacks import check_streamable
+from seqjax.sequence.merging import Merge, check_merge, merged_width
+from seqjax.sequence.records import requested
+from seqjax.sequence.stacks import Layer, check_streamable, initial_carries, refuse_segment_ids
+from seqjax.sequence.types import Integers, PyTree, Step
 
+Carry = Sequence[PyTree]  # by layer
 Rates = tuple[tuple[str, Any], ...]
+StepSettings = tuple[bool, str | None, int | None]  # residual, implementation, batch_ndim
 
 
 def check_rates(**rates: Any) -> Rates:
@@ -44,7 +50,7 @@ class NoiseSource(nnx.Module):
             self.deterministic = deterministic
 
 
-class Recurrent(nnx.Module):
+class Recurrent(Module):
     """Runs any cells over batches of sequences: seqjax's, Flax's, or your own pytrees and modules.
 
     Args:
@@ -100,8 +106,8 @@ class Recurrent(nnx.Module):
             raise ValueError(f"{name}={rate} needs random state: pass `rngs=nnx.Rngs(seed)`.")
         check_merge(merge)
         requested(implementation)
-        self.forward = nnx.List(map(hold, forward))
-        self.backward = nnx.List(map(hold, backward))
+        self.forward = Layers(forward)
+        self.backward = Layers(backward)
         self.dropout = Dropout(dropout, rngs=rngs) if drops and rngs else None
         self.noise = NoiseSource(rates, rngs) if rates and rngs is not None else None
         self.merge, self.residual = merge, bool(residual)
@@ -113,14 +119,32 @@ class Recurrent(nnx.Module):
         forward = map(read, self.forward)
         return tuple(zip(forward, map(read, self.backward), strict=True) if self.backward else forward)
 
+    @derived
+    def in_features(self) -> int:
+        """The width of the inputs, if the first cell tells it."""
+        return _width(read(self.forward[0]), "input_size", "in_features")
+
+    @derived
+    def out_features(self) -> int:
+        """The width of the outputs, if the last cells tell it."""
+        last = [read(layers[-1]) for layers in (self.forward, self.backward) if layers]
+        widths = [
+            _width(cell, "output_size", "out_features", "hidden_size", "hidden_features") for cell in last
+        ]
+        return merged_width(self.merge, widths)
+
     def __call__(
         self,
-        x: Any,
+        x: PyTree,
         *,
         lengths: Integers = None,
         mask: Integers = None,
         segment_ids: Integers = None,
-        initial_carry: Sequence[Any] | None = None,
+        resets: Integers = None,
+        start: PyTree = None,
+        context: PyTree = None,
+        initial_carry: Carry | None = None,
+        batch_ndim: int | None = None,
         return_carry: bool = False,
         return_states: bool = False,
         truncate: int | None = None,
@@ -130,12 +154,14 @@ class Recurrent(nnx.Module):
 
         With `return_carry`, returns `(carry, outputs)`. A carry is a tuple by layer, of pairs
         (forward, backward) if the model is bidirectional. With `return_states`, the carries at every step
-        follow the outputs. That, `truncate` and `remat` are as in `seqjax.scan`.
+        follow the outputs. The other options are those of `seqjax.stack`.
         """
         carry, *results = stack(
             self.cells,
             initial_carry,
             x,
+            start=start,
+            context=context,
             merge=self.merge,
             between=self.dropout,
             residual=self.residual,
@@ -143,6 +169,8 @@ class Recurrent(nnx.Module):
             lengths=lengths,
             mask=mask,
             segment_ids=segment_ids,
+            resets=resets,
+            batch_ndim=batch_ndim,
             time_major=self.time_major,
             return_states=return_states,
             truncate=truncate,
@@ -153,27 +181,72 @@ class Recurrent(nnx.Module):
             return carry, *results
         return tuple(results) if return_states else results[0]
 
-    def stream(self, carry: Sequence[Any] | None, x: Any, **options: Any) -> tuple[Any, ...]:
-        """Continues from `carry`, None at first, over the next chunk `[*batch, time, features]`."""
+    def initial_carry(self, x: PyTree, *, context: PyTree = None, batch_ndim: int | None = None) -> Carry:
+        """The carry that None stands for, from one step's input `[*batch, features]`.
+
+        `jax.lax.scan` needs it to roll `step` out. A stack whose cells take a `context` needs that too.
+        """
+        return initial_carries(
+            self.cells, x, merge=self.merge, residual=self.residual, context=context, batch_ndim=batch_ndim
+        )
+
+    def stream(self, carry: Carry | None, x: PyTree, **options: Any) -> tuple[PyTree, ...]:
+        """Continues from `carry`, None at first, over the next chunk `[*batch, time, features]`.
+
+        It takes the options of a call, but marks where sequences start with `resets`, never `segment_ids`.
+        """
         check_streamable(self.cells)
+        refuse_segment_ids(options.get("segment_ids"))
         return self(x, initial_carry=carry, return_carry=True, **options)
 
-    def step(self, carry: Sequence[Any] | None, x: Any) -> tuple[tuple[Any, ...], Any]:
-        """Continues from `carry`, None at first, over one step `[*batch, features]`, without noise."""
+    def step(
+        self,
+        carry: Carry | None,
+        x: PyTree,
+        *,
+        reset: Integers = None,
+        start: PyTree = None,
+        context: PyTree = None,
+        batch_ndim: int | None = None,
+    ) -> tuple[Carry, PyTree]:
+        """Continues from `carry`, None at first, over one step `[*batch, features]`, without noise.
+
+        Where `reset`, `[*batch]`, is True, `x` is the first input of a new sequence.
+        """
         layers = list(self.forward)
         structures = tuple(map(structure_of, layers))
+        settings = self.residual, requested(self.implementation), batch_ndim
         if not all(structures) or self.backward:
-            return stack_step(
-                self.cells, carry, x, residual=self.residual, implementation=self.implementation
-            )
+            return _step(self.cells, carry, x, (reset, start, context), settings)
         leaves = list(map(leaves_of, layers))
-        return _compiled_step(leaves, carry, x, structures, self.residual, requested(self.implementation))
+        return _built_in_step(leaves, carry, x, (reset, start, context), structures, settings)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _compiled_step(
-    leaves: list[list[Array]], carry: Any, x: Any, structures: Any, residual: bool, implementation: str | None
-) -> Any:
-    """A step takes microseconds, so an eager call passes bare arrays straight to the compiled program."""
-    cells = list(map(jax.tree.unflatten, structures, leaves))
-    return stack_step(cells, carry, x, residual=residual, implementation=implementation)
+def _step(
+    cells: Sequence[Layer], carry: Carry | None, x: PyTree, arrays: tuple[PyTree, ...], settings: StepSettings
+) -> tuple[Carry, PyTree]:
+    reset, start, context = arrays
+    residual, implementation, batch_ndim = settings
+    options = {"residual": residual, "implementation": implementation, "batch_ndim": batch_ndim}
+    return stack_step(cells, carry, x, reset=reset, start=start, context=context, **options)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _built_in_step(
+    leaves: list[list[Array]],
+    carry: Carry | None,
+    x: PyTree,
+    arrays: tuple[PyTree, ...],
+    structures: tuple[PyTreeDef, ...],
+    settings: StepSettings,
+) -> tuple[Carry, PyTree]:
+    """A step takes microseconds, so an eager call passes bare tuples straight to the compiled program."""
+    return _step(list(map(jax.tree.unflatten, structures, leaves)), carry, x, arrays, settings)
+
+
+def _width(cell: Step, *names: str) -> int:
+    cell = innermost(cell)
+    for name in names:
+        if hasattr(cell, name):
+            return getattr(cell, name)
+    raise AttributeError(f"This {type(cell).__name__} does not tell its width. Give it `{names[0]}`.")

@@ -1,208 +1,161 @@
-"""Chooses an implementation for each direction, and runs them as one compiled program."""
+"""Takes a call along the route, as one compiled program: trace, wrap, decide, run."""
 
-import dataclasses
+import contextlib
+import contextvars
 import functools
-import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from seqjax import engine
-from seqjax.engine import internals
-from seqjax.sequence import reference, sharding
-from seqjax.sequence.layout import Layout
-from seqjax.sequence.tracing import Direction, cast, trace_direction
+from seqjax.cells.compiling import is_built_in
+from seqjax.engine import Closure
+from seqjax.sequence import associative, chunks, decisions, reference, sharding, tracing, wrappers
+from seqjax.sequence.decisions import Decision
+from seqjax.sequence.layout import Marks
+from seqjax.sequence.records import Batch, Direction, Options, Outputs, Results
+from seqjax.sequence.tracing import Traced
+from seqjax.sequence.types import PyTree
+from seqjax.sequence.wrappers import Context, Inputs
 
-IMPLEMENTATIONS = ("scan", "xla", "fused")
-NO_SPLIT = engine.Choice(
-    "scan",
-    "on an explicit mesh, nothing but the batch axes of xs may be sharded, and neither the step nor its "
-    "initial carry may hold control flow, a solver or a `custom_vjp`",
-)
-
-
-class Options(NamedTuple):
-    reverse: tuple[bool, ...]  # for each direction
-    implementation: str | None
-    concatenate: bool = False  # whether to join the directions' outputs
+Listener = Callable[[Sequence[Direction], Sequence[Decision]], None]
+_listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
 
 
-def requested(implementation: str | None) -> str | None:
-    """The implementation that the caller names, or else the environment."""
-    source, known = "implementation", [*IMPLEMENTATIONS, "parallel"]
-    if implementation is None:
-        source, known = "SEQJAX_IMPLEMENTATION", [*IMPLEMENTATIONS]
-        implementation = os.environ.get(source) or None
-    if implementation is not None and implementation not in known:
-        raise ValueError(f"{source} must be one of {known}, or unset; got {implementation!r}.")
-    return implementation
+class Operands(NamedTuple):
+    """What one loop runs on, as `[rows, ...]` or `[rows, time, ...]`. The lists are by pass."""
+
+    carries: list[PyTree]
+    xs: PyTree
+    marks: list[Marks]
+    real: Array | None
+    context: Context
 
 
-def choose(
-    direction: Direction, xs: Any, context: Any, layout: Layout, implementation: str | None
-) -> engine.Choice:
-    return _plan([direction], xs, context, layout, implementation)[1][0]
+@contextlib.contextmanager
+def listening(listener: Listener | None) -> Iterator[None]:
+    """Tells `listener` the decisions of each call that is made meanwhile."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
-def _plan(
-    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, asked: str | None
-) -> tuple[sharding.Split | None, list[engine.Choice]]:
-    """How to divide the rows among devices, unless that is left to XLA, and how each direction runs."""
-    mesh = sharding.mesh_of((xs, layout))
-    split = None if mesh is None else sharding.find_split(mesh, directions, xs, layout)
-    is_explicit = sharding.is_explicit(mesh or sharding.mesh_of(directions))
-    if is_explicit and not split and asked != "scan":
-        return None, [NO_SPLIT] * len(directions)
-    shape = split.rows_each(layout.rows) if split else layout.rows, layout.steps
-    choices = [engine.choose(d.step, d.carry_types, (xs, layout), context, shape, asked) for d in directions]
-    names = [choice.implementation for choice in choices]
-    if "scan" not in names:
-        return split if is_explicit or "fused" in names else None, choices
-    return None, [NO_SPLIT if is_explicit and c.implementation != "scan" else c for c in choices]
-
-
-def is_plain_data(cell: Any) -> bool:
-    """Whether a cell is a dataclass of arrays, which `jit` can take as an argument."""
-    return dataclasses.is_dataclass(cell) and all(
-        isinstance(a, Array | np.ndarray) for a in jax.tree.leaves(cell)
-    )
-
-
-def run(
-    cells: Sequence[Any], carries: Sequence[Any], xs: Any, context: Any, layout: Layout, options: Options
-) -> tuple[list[Any], Any]:
-    """Returns each direction's final carry, and a list of their outputs or else those concatenated."""
-    if all(map(is_plain_data, cells)):
-        return _trace_once_and_run(cells, carries, xs, context, layout, options)
-    # Anything else may close over values that have changed, so every call traces it.
-    return _run_compiled(_traced(cells, carries, xs, context, layout), xs, context, layout, options)
-
-
-def _traced(cells: Sequence[Any], carries: Sequence[Any], *batch: Any) -> list[Direction]:
-    return [trace_direction(cell, carry, *batch) for cell, carry in zip(cells, carries, strict=True)]
+def run(directions: Sequence[Direction], batch: Batch, options: Options) -> Results:
+    """Runs the directions of one layer. The results have the axes that the user gave `batch`."""
+    if (listener := _listener.get()) is not None:  # a compiled program would not decide again
+        decided = _decide(_trace(directions, batch, options), batch, options)
+        listener(directions, decided)
+        return _carry_out(decided, batch, options)
+    if all(is_built_in(direction.step) for direction in directions):
+        return _run_built_in(directions, batch, options)
+    # Any other step may read values that have changed, so each call traces it. Only new code compiles.
+    return _run_traced(_trace(directions, batch, options), batch, options)
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def _trace_once_and_run(
-    cells: Sequence[Any], carries: Sequence[Any], xs: Any, context: Any, layout: Layout, options: Options
-) -> tuple[list[Any], Any]:
-    return _run(_traced(cells, carries, xs, context, layout), xs, context, layout, options)
+def _run_built_in(directions: Sequence[Direction], batch: Batch, options: Options) -> Results:
+    return _carry_out(_decide(_trace(directions, batch, options), batch, options), batch, options)
 
 
-class _Pass(NamedTuple):
-    """One direction with its operands, as `[rows, time, ...]` or `[rows, ...]`."""
-
-    step: engine.Closure
-    carry: Any
-    xs: Any  # the inputs and the restart flags
-    real: Array | None
-    context: Any
-    reverse: bool
+@functools.partial(jax.jit, static_argnames="options")
+def _run_traced(traced: Sequence[Traced], batch: Batch, options: Options) -> Results:
+    return _carry_out(_decide(traced, batch, options), batch, options)
 
 
-def _run(
-    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, options: Options
-) -> tuple[list[Any], Any]:
-    split, _ = _plan(directions, xs, context, layout, options.implementation)
-    if split is None:
-        return _run_here(directions, xs, context, layout, options)
-    return split.run(functools.partial(_run_here, options=options), directions, xs, context, layout)
+def _trace(directions: Sequence[Direction], batch: Batch, options: Options) -> list[Traced]:
+    return [tracing.trace(direction, batch, options.implementation) for direction in directions]
 
 
-def _run_here(
-    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, options: Options
-) -> tuple[list[Any], Any]:
-    asked = options.implementation
-    names = _implementations(directions, xs, context, layout, asked)
-    passes = _passes(directions, layout.to_steps(xs), layout.to_rows(context), layout, options.reverse)
-    if names[0] != "scan" and engine.can_share_a_loop([each.step for each in passes]):
-        carry, ys = _as_tracks(passes, names[0], asked)
-        finals = _each_track(carry, len(passes), axis=1)
-        ys = jax.tree.map(_join_tracks, ys) if options.concatenate else _each_track(ys, len(passes), axis=2)
+def _decide(traced: Sequence[Traced], batch: Batch, options: Options) -> list[Decision]:
+    return decisions.decide([wrappers.wrap(each, batch, options) for each in traced], batch, options)
+
+
+def _carry_out(decided: Sequence[Decision], batch: Batch, options: Options) -> Results:
+    results = Results([], [], [])
+    for decision in decided:
+        decisions.refuse_a_fallback(decision)
+        carries, outputs = _run_in_chunks(decision, batch, options)
+        results.carries.extend(batch.layout.from_rows(carries))
+        results.ys.extend(outputs.y)
+        results.states.extend(outputs.state)
+    if not options.concatenate:
+        return results
+    join = functools.partial(_concatenated, leading_axes=batch.layout.batch_ndim + 1)
+    return results._replace(ys=[jax.tree.map(join, *results.ys)])
+
+
+def _run_in_chunks(decision: Decision, batch: Batch, options: Options) -> tuple[list[PyTree], Outputs]:
+    """Gives carries as `[rows, ...]`, and outputs with the user's axes.
+
+    Chunks are cut from `batch.xs` and written out on those axes, so that neither is transposed as a whole.
+    """
+    layout, passes = batch.layout, decision.passes
+    first_carries = [each.carry for each in passes]
+    flags = [each.marks for each in passes], layout.real_steps()
+
+    def run_steps(carries: list[PyTree], xs: PyTree, flags: PyTree) -> tuple[list[PyTree], Outputs]:
+        marks, real = flags
+        operands = Operands(carries, layout.to_steps(xs), marks, real, passes[0].context)
+        carries, outputs = _run_on_devices(decision, operands, options)
+        return carries, layout.from_steps(outputs)
+
+    def run_chunk(carries: list[PyTree], first: Array | int, size: int) -> tuple[list[PyTree], Outputs]:
+        xs = chunks.sliced(batch.xs, first, size, layout.time_axis)
+        return run_steps(carries, xs, chunks.sliced(flags, first, size, axis=1))
+
+    if decision.chunk is None:
+        return run_steps(first_carries, batch.xs, flags)
+    return chunks.scan(run_chunk, first_carries, layout, decision.chunk, passes[0].reverse)
+
+
+def _run_on_devices(decision: Decision, operands: Operands, options: Options) -> tuple[list[PyTree], Outputs]:
+    steps = [each.step for each in decision.passes]
+    operands = sharding.sharded_like(operands.xs, operands._replace(xs=None))._replace(xs=operands.xs)
+    run_loop = functools.partial(_run_loop, decision, options)
+    if decision.split is None:
+        return run_loop(steps, operands)
+    rows, length = jax.tree.leaves(operands.xs)[0].shape[:2]
+    if operands.real is None and decision.split.spare_rows(rows):
+        operands = operands._replace(real=jnp.ones((rows, length), bool))
+    return decision.split.run(run_loop, steps, operands)
+
+
+def _run_loop(
+    decision: Decision, options: Options, steps: Sequence[Closure], operands: Operands
+) -> tuple[list[PyTree], Outputs]:
+    """The final carries, and `Outputs` of lists: by pass, or of one if the tracks' ys are concatenated."""
+    carries, xs, marks, real, context = sharding.varying_like(steps[0], operands)
+    inputs = [Inputs(xs, each) for each in marks]  # the very same xs, which the engine then keeps once
+    reverse = tuple(each.reverse for each in decision.passes)
+    if (linear := decision.passes[0].linear) is not None:
+        carry, ys, states = associative.scan(linear, carries[0], inputs[0], real, context, reverse[0])
+        return [carry], Outputs([ys], [states if options.return_states else None])
+    if decision.choice.implementation == "scan":
+        carry, outputs = reference.scan(steps[0], carries[0], inputs[0], real, context, reverse[0])
+        return [carry], Outputs([outputs.y], [outputs.state])
+    carry, outputs = engine.scan(steps, carries, inputs, real, context, reverse, decision.kernel)
+    if options.concatenate:
+        ys = [jax.tree.map(_concatenated_tracks, outputs.y)]
     else:
-        results = [_alone(each, name, asked) for each, name in zip(passes, names, strict=True)]
-        finals, ys = map(list, zip(*results, strict=True))
-        ys = jax.tree.map(join, *ys) if options.concatenate else ys
-    return layout.from_rows(finals), layout.from_steps(ys)
+        ys = _by_track(outputs.y, len(steps), axis=2)
+    return _by_track(carry, len(steps), axis=1), Outputs(ys, _by_track(outputs.state, len(steps), axis=2))
 
 
-_run_compiled = jax.jit(_run, static_argnames="options")
-
-
-def _implementations(
-    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, asked: str | None
-) -> list[str]:
-    _, choices = _plan(directions, xs, context, layout, asked)
-    for direction, choice in zip(directions, choices, strict=True):
-        is_refused = asked == "fused" and choice.implementation != asked and choice != NO_SPLIT
-        if is_refused and engine.has_ordinary_arrays((direction.step, xs, context, layout)):
-            raise ValueError(
-                f"implementation='fused' cannot run this step: {choice.reason}. "
-                "Leave `implementation` unset to run the fastest one that can."
-            )
-    return [choice.implementation for choice in choices]
-
-
-def _passes(
-    directions: Sequence[Direction], xs: Any, context: Any, layout: Layout, reverse: Sequence[bool]
-) -> list[_Pass]:
-    real, context = sharding.sharded_like(xs, (layout.real_steps(), context))
-    # Directions of one code get the very same inputs, which the engine then keeps once.
-    inputs = {each.step.code: _varying_like(each.step, (xs, real, context)) for each in directions}
-    passes = []
-    for direction, backwards in zip(directions, reverse, strict=True):
-        carry = first_carry(direction, xs, real, layout, backwards)
-        restarts = None if layout.segment_ids is None else layout.restarts(backwards)
-        carry, restarts = _varying_like(direction.step, sharding.sharded_like(xs, (carry, restarts)))
-        its_xs, its_real, its_context = inputs[direction.step.code]
-        passes.append(_Pass(direction.step, carry, (its_xs, restarts), its_real, its_context, backwards))
-    return passes
-
-
-def _as_tracks(passes: Sequence[_Pass], name: str, asked: str | None) -> tuple[Any, Any]:
-    steps, carries, xs, (real, *_), (context, *_), reverse = zip(*passes, strict=True)
-    kernel: engine.KernelUse = "never" if name != "fused" else "always" if asked == "fused" else "if faster"
-    return engine.scan(steps, carries, xs, real, context, reverse, kernel)
-
-
-def _alone(only: _Pass, name: str, asked: str | None) -> tuple[Any, Any]:
-    if name == "scan":
-        return reference.scan(*only)
-    carry, ys = _as_tracks([only], name, asked)
-    return _each_track(carry, 1, axis=1)[0], _each_track(ys, 1, axis=2)[0]
-
-
-def first_carry(direction: Direction, xs: Any, real: Array | None, layout: Layout, reverse: bool) -> Any:
-    """`[rows, ...]`: the user's carry, or else the cell's own for each row's first real input."""
-    if direction.start is None:
-        carry = layout.to_rows(direction.carry)
-    else:
-        flags = jnp.ones((layout.rows, layout.steps), bool) if real is None else real
-        first, flags = _varying_like(direction.start, (reference.first_flagged(flags, xs, reverse), flags))
-        carry = reference.initial_carry(direction.start, first, None if real is None else flags.any(1))
-    return jax.tree.map(lambda a, aval: cast(a, aval.dtype), carry, direction.carry_types)
-
-
-def _varying_like(closure: engine.Closure, tree: Any) -> Any:
-    """Under `shard_map`, marks arrays as varying over the mesh axes that `closure` was traced with."""
-    axes = internals.varying_axes(var.aval for var in closure.code.jaxpr.invars)
-    return jax.tree.map(lambda a: internals.vary(a, axes), tree)
-
-
-def _each_track(tree: Any, tracks: int, axis: int) -> list[Any]:
+def _by_track(tree: PyTree, tracks: int, axis: int) -> list[PyTree]:
     take = functools.partial(jax.lax.index_in_dim, axis=axis, keepdims=False)
     return [jax.tree.map(functools.partial(take, index=index), tree) for index in range(tracks)]
 
 
-def join(*ys: Array) -> Array:
-    """Concatenates `[rows, time, *features]` along the last feature axis. Scalars get one."""
-    return jnp.concatenate([y if y.ndim > 2 else y[..., None] for y in ys], -1)
+def _concatenated(*ys: Array, leading_axes: int) -> Array:
+    """Joins outputs along their last feature axis. Scalars get one."""
+    return jnp.concatenate([y if y.ndim > leading_axes else y[..., None] for y in ys], -1)
 
 
-def _join_tracks(ys: Array) -> Array:
-    """`join` for `[rows, time, tracks, *features]`. With one feature axis it moves no data."""
+def _concatenated_tracks(ys: Array) -> Array:
+    """`_concatenated` for `[rows, time, tracks, *features]`. With one feature axis it moves no data."""
     return ys if ys.ndim == 3 else jax.lax.collapse(jnp.moveaxis(ys, 2, -2), ys.ndim - 2)

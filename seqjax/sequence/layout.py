@@ -1,37 +1,42 @@
-"""Checks a batch of sequences, and reduces its axes, lengths, mask and segment ids to one form."""
+"""Checks a batch of sequences, and reduces its axes, padding and boundaries to one form."""
 
 import dataclasses
 import math
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from seqjax.cells.base import STATIC
 from seqjax.engine.internals import is_tracer
+from seqjax.sequence.types import Integers, PyTree
+
+AnyArray = Array | np.ndarray
 
 
 class Marks(NamedTuple):
-    """What happens at each step of each row, in one direction. Each is an array of flags, or None."""
+    """What happens to the carry before each step, in one direction. Each is an array of flags, or None."""
 
-    real: Any  # the step runs
-    restarts: Any  # the carry starts afresh before it
-    cuts: Any  # the carry keeps its value before it, but lets no gradient through
+    restart: Array | None  # it starts afresh
+    cut: Array | None  # it keeps its value, but lets no gradient through
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where a batch's rows and real steps are. Inside the library a batch is `[rows, time, ...]`."""
+    """Where a batch's rows, real steps and boundaries are. Inside the library it is `[rows, time, ...]`."""
 
-    lengths: Any
-    mask: Any
-    segment_ids: Any
-    batch_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    steps: int = dataclasses.field(metadata={"static": True})
-    time_major: bool = dataclasses.field(metadata={"static": True})
+    lengths: PyTree
+    mask: PyTree
+    segment_ids: PyTree
+    resets: PyTree
+    batch_shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    steps: int = dataclasses.field(metadata=STATIC)
+    time_major: bool = dataclasses.field(metadata=STATIC)
 
     @property
     def batch_ndim(self) -> int:
@@ -45,20 +50,25 @@ class Layout:
     def rows(self) -> int:
         return math.prod(self.batch_shape)
 
-    def to_rows(self, tree: Any) -> Any:
-        """`[*batch, ...]` to `[rows, ...]`."""
-        return jax.tree.map(lambda a: jnp.reshape(a, (self.rows, *a.shape[self.batch_ndim :])), tree)
+    @property
+    def has_boundaries(self) -> bool:
+        """Whether a row may hold more than one sequence."""
+        return self.segment_ids is not None or self.resets is not None
 
-    def from_rows(self, tree: Any) -> Any:
+    def to_rows(self, tree: PyTree) -> PyTree:
+        """`[*batch, ...]` to `[rows, ...]`."""
+        return jax.tree.map(lambda a: jnp.reshape(a, (self.rows, *np.shape(a)[self.batch_ndim :])), tree)
+
+    def from_rows(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda a: a.reshape((*self.batch_shape, *a.shape[1:])), tree)
 
-    def to_steps(self, tree: Any) -> Any:
+    def to_steps(self, tree: PyTree) -> PyTree:
         """The user's `[*batch, time, ...]` or `[time, *batch, ...]` to `[rows, time, ...]`."""
         if self.time_major:
             tree = jax.tree.map(lambda a: jnp.moveaxis(a, 0, self.batch_ndim), tree)
         return self.to_rows(tree)
 
-    def from_steps(self, tree: Any) -> Any:
+    def from_steps(self, tree: PyTree) -> PyTree:
         tree = self.from_rows(tree)
         return jax.tree.map(lambda a: jnp.moveaxis(a, self.batch_ndim, 0), tree) if self.time_major else tree
 
@@ -67,46 +77,62 @@ class Layout:
         real = None if self.mask is None else self.to_steps(self.mask).astype(bool)
         if self.lengths is None:
             return real
-        within = (
-            jnp.arange(self.steps, dtype=jnp.int32)[None]
-            < self.to_rows(self.lengths).astype(jnp.int32)[:, None]
-        )
+        lengths = self.to_rows(self.lengths).astype(jnp.int32)
+        within = jnp.arange(self.steps, dtype=jnp.int32)[None] < lengths[:, None]
         return within if real is None else real & within
 
-    def restarts(self, reverse: bool) -> Array:
-        """`[rows, time]`, True at each real step with a change of segment since the last real step."""
-        order = slice(None, None, -1 if reverse else 1)
-        ids, real = self.to_steps(self.segment_ids)[:, order], self.real_steps()
-        changes = ids != _delayed(ids, ids[:, :1])
+    def restarts(self, reverse: bool) -> Array | None:
+        """`[rows, time]`, True at each real step that lies beyond a boundary. None without boundaries.
+
+        A boundary at a masked step counts for the next real one.
+        """
+        if not self.has_boundaries:
+            return None
+        travel = slice(None, None, -1 if reverse else 1)
+        crossed, real = self._boundaries_before(reverse), self.real_steps()
         if real is None:
-            return changes[:, order]
-        segment = jnp.cumsum(changes, axis=1, dtype=jnp.int32)
-        latest = jax.lax.cummax((segment + 1) * real[:, order].astype(jnp.int32) - 1, axis=1)
-        previous = _delayed(latest, jnp.full_like(latest[:, :1], -1))
-        return ((previous >= 0) & (previous != latest))[:, order]
+            return crossed[:, travel]
+        real = real[:, travel]
+        segment = jnp.cumsum(crossed, axis=1, dtype=jnp.int32)
+        latest = jax.lax.cummax(jnp.where(real, segment, -1), axis=1)
+        previous = _delayed(latest, -1)  # the segment of the real step before, or -1 at the first
+        is_new = real & (segment > jnp.maximum(previous, 0))
+        may_restart_at_first = self.resets is not None and not reverse
+        return (is_new if may_restart_at_first else is_new & (previous >= 0))[:, travel]
+
+    def _boundaries_before(self, reverse: bool) -> Array:
+        """`[rows, time]` in the order of travel, True where a boundary lies just before a step."""
+        if self.resets is not None:
+            resets = self.to_steps(self.resets).astype(bool)
+            return _delayed(resets[:, ::-1], False) if reverse else resets
+        ids = self.to_steps(self.segment_ids)[:, :: -1 if reverse else 1]
+        return ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)
 
     def marks(self, reverse: bool, window: int | None) -> Marks:
-        """`[rows, time]` each. A cut follows every `window` real steps of a segment."""
-        real, restarts = self.real_steps(), None if self.segment_ids is None else self.restarts(reverse)
+        """`[rows, time]` each. A cut follows every `window` real steps of a sequence."""
+        restarts = self.restarts(reverse)
         if window is None:
-            return Marks(real, restarts, None)
-        runs = jnp.ones((self.rows, self.steps), bool) if real is None else real
-        before = jax.lax.cumsum(runs.astype(jnp.int32), 1, reverse) - 1
+            return Marks(restarts, None)
+        real = self.real_steps()
+        if real is None:
+            real = jnp.ones((self.rows, self.steps), bool)
+        position = jax.lax.cumsum(real.astype(jnp.int32), 1, reverse) - 1
         if restarts is not None:
-            before -= jax.lax.cummax(jnp.where(restarts, before, 0), 1, reverse)
-        return Marks(real, restarts, runs & (before > 0) & (before % min(window, 2**31 - 1) == 0))
+            position -= jax.lax.cummax(jnp.where(restarts, position, 0), 1, reverse)
+        return Marks(restarts, real & (position > 0) & (position % min(window, 2**31 - 1) == 0))
 
 
-def _delayed(a: Array, first: Array) -> Array:
-    return jnp.concatenate([first, a[:, :-1]], axis=1)
+def _delayed(a: Array, first: int) -> Array:
+    return jnp.concatenate([jnp.full_like(a[:, :1], first), a[:, :-1]], axis=1)
 
 
 def find_layout(
-    xs: Any,
+    xs: PyTree,
     *,
-    lengths: Any = None,
-    mask: Any = None,
-    segment_ids: Any = None,
+    lengths: Integers = None,
+    mask: Integers = None,
+    segment_ids: Integers = None,
+    resets: Integers = None,
     batch_ndim: int | None = None,
     feature_ndim: int | None = None,
     time_major: bool = False,
@@ -118,50 +144,44 @@ def find_layout(
             "xs must be an array [*batch, time, *features] or a pytree of such arrays, "
             f"got {len(leaves)} leaves of which not all have a time axis. Convert a list with `jnp.asarray`."
         )
-    lengths, mask, segment_ids = map(_as_array, (lengths, mask, segment_ids))
+    lengths, mask, segment_ids, resets = map(as_array, (lengths, mask, segment_ids, resets))
     if batch_ndim is None:
-        batch_ndim = _infer_batch_ndim(leaves, lengths, [mask, segment_ids], feature_ndim)
-    shapes = [leaf.shape for leaf in leaves]
-    if not isinstance(batch_ndim, numbers.Integral) or not 0 <= batch_ndim < min(map(len, shapes)):
-        raise ValueError(
-            f"xs must have {batch_ndim!r} batch axes and a time axis, but has shapes {shapes}. The batch "
-            "axes are `batch_ndim` many, or those of lengths [*batch], mask or segment_ids [*batch, time]."
-        )
-    leading = shapes[0][: batch_ndim + 1]
-    if any(shape[: batch_ndim + 1] != leading for shape in shapes):
-        raise ValueError(f"All leaves of xs must have the same batch and time axes, got shapes {shapes}.")
+        batch_ndim = _infer_batch_ndim(leaves, lengths, [mask, segment_ids, resets], feature_ndim)
+    leading = _batch_and_time(leaves, batch_ndim)
     batch_shape, steps = (leading[1:], leading[0]) if time_major else (leading[:-1], leading[-1])
-
-    _check_array("lengths", lengths, batch_shape, "one integer for each sequence", "iu")
-    _check_array("mask", mask, leading, "one boolean for each step", "biuf")
-    _check_array("segment_ids", segment_ids, leading, "one integer for each step", "biu")
-    if (values := _concrete(lengths)) is not None and (wrong := (values < 0) | (values > steps)).any():
-        raise ValueError(
-            f"lengths must lie between 0 and the {steps} steps of xs, got {values[wrong][0]}. "
-            "Pad xs to the longest sequence, or clip the lengths."
-        )
-    values = None if mask is None or mask.dtype == bool else _concrete(mask)
-    if values is not None and (wrong := (values != 0) & (values != 1)).any():
-        raise ValueError(f"mask must be True or 1 at real steps, else False or 0, got {values[wrong][0]}.")
-    if isinstance(segment_ids, np.ndarray) and segment_ids.itemsize > 4:  # JAX would drop their high bits
-        segment_ids = np.unique(segment_ids, return_inverse=True)[1].reshape(leading).astype(np.int32)
-    return Layout(lengths, mask, segment_ids, batch_shape, steps, bool(time_major))
+    if lengths is not None:
+        _check_lengths(lengths, batch_shape, steps)
+    if mask is not None:
+        _check_flags("mask", mask, leading, "at real steps")
+    if resets is not None:
+        _check_flags("resets", resets, leading, "where a sequence starts")
+    if segment_ids is not None:
+        if resets is not None:
+            raise ValueError("segment_ids and resets both mark where sequences start, got both. Pass one.")
+        segment_ids = _checked_ids(segment_ids, leading)
+    return Layout(lengths, mask, segment_ids, resets, batch_shape, steps, bool(time_major))
 
 
-def _as_array(value: Any) -> Any:
+def as_array(value: Integers) -> AnyArray | None:
+    """Lists as NumPy arrays, whose values can be checked even under `jit`."""
     if value is None or isinstance(value, jax.Array):
         return value
     return jnp.asarray(value) if any(map(is_tracer, jax.tree.leaves(value))) else np.asarray(value)
 
 
-def _concrete(value: Any) -> np.ndarray | None:
+def concrete(value: AnyArray) -> np.ndarray | None:
     """The values of an array, if this process can see them."""
-    if value is None or is_tracer(value) or not getattr(value, "is_fully_addressable", True):
+    if is_tracer(value) or not getattr(value, "is_fully_addressable", True):
         return None
     return np.asarray(value)
 
 
-def _infer_batch_ndim(leaves: list[Any], lengths: Any, by_step: list[Any], feature_ndim: int | None) -> int:
+def _infer_batch_ndim(
+    leaves: Sequence[AnyArray],
+    lengths: AnyArray | None,
+    by_step: Sequence[AnyArray | None],
+    feature_ndim: int | None,
+) -> int:
     if lengths is not None:
         if feature_ndim is not None and not lengths.ndim and leaves[0].ndim > 1 + feature_ndim:
             raise ValueError(
@@ -184,9 +204,51 @@ def _infer_batch_ndim(leaves: list[Any], lengths: Any, by_step: list[Any], featu
     return max(ranks.pop() - 2, 0)
 
 
-def _check_array(name: str, array: Any, shape: tuple[int, ...], meaning: str, kinds: str) -> None:
-    if array is None:
-        return
+def _batch_and_time(leaves: Sequence[AnyArray], batch_ndim: int) -> tuple[int, ...]:
+    """The sizes of the leading axes, which all leaves share."""
+    shapes = [leaf.shape for leaf in leaves]
+    if not isinstance(batch_ndim, numbers.Integral) or not 0 <= batch_ndim < min(map(len, shapes)):
+        raise ValueError(
+            f"xs must have {batch_ndim!r} batch axes and a time axis, but has shapes {shapes}. The batch "
+            "axes are `batch_ndim` many, or those of lengths [*batch], or of a mask, segment_ids or resets "
+            "[*batch, time]."
+        )
+    leading = shapes[0][: batch_ndim + 1]
+    if any(shape[: batch_ndim + 1] != leading for shape in shapes):
+        raise ValueError(f"All leaves of xs must have the same batch and time axes, got shapes {shapes}.")
+    return leading
+
+
+def _check_lengths(lengths: AnyArray, batch_shape: tuple[int, ...], steps: int) -> None:
+    _check_type("lengths", lengths, batch_shape, "one integer for each sequence", "iu")
+    values = concrete(lengths)
+    if values is not None and (wrong := (values < 0) | (values > steps)).any():
+        raise ValueError(
+            f"lengths must lie between 0 and the {steps} steps of xs, got {values[wrong][0]}. "
+            "Pad xs to the longest sequence, or clip the lengths."
+        )
+
+
+def _check_flags(name: str, flags: AnyArray, shape: tuple[int, ...], where: str) -> None:
+    _check_type(name, flags, shape, "one boolean for each step", "biuf")
+    values = None if flags.dtype == bool else concrete(flags)
+    if values is not None and (wrong := (values != 0) & (values != 1)).any():
+        raise ValueError(f"{name} must be True or 1 {where}, else False or 0, got {values[wrong][0]}.")
+
+
+def _checked_ids(ids: AnyArray, shape: tuple[int, ...]) -> AnyArray:
+    if ids.dtype == bool:
+        raise ValueError(
+            "segment_ids must hold one integer for each step, got booleans, which would start a sequence at "
+            "each True and again after it. Pass flags that are True where a sequence starts as `resets=`."
+        )
+    _check_type("segment_ids", ids, shape, "one integer for each step", "iu")
+    if isinstance(ids, np.ndarray) and ids.itemsize > 4:  # JAX would drop their high bits
+        return np.unique(ids, return_inverse=True)[1].reshape(shape).astype(np.int32)
+    return ids
+
+
+def _check_type(name: str, array: AnyArray, shape: tuple[int, ...], meaning: str, kinds: str) -> None:
     kind = "f" if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype.kind
     if array.shape != shape or (kind not in kinds and array.size):
         raise ValueError(

@@ -1,50 +1,107 @@
-"""Draws the masks of a `Noise` for one layer, and hands them to its steps."""
+"""Noise as a wrapper: draws the masks of a `Noise` for one layer, and hands them to its steps.
+
+Unlike the other wrappers it comes before the trace, since recurrent dropout reaches inside the cell.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from seqjax.cells.adapters import as_cell
 from seqjax.cells.dropout import Noise, RecurrentDropout, Zoneout, coin_flips, drop_connect, dropout_mask
+from seqjax.sequence import tracing
 from seqjax.sequence.layout import Layout
-from seqjax.sequence.tracing import initial_carry_of, trace_direction
+from seqjax.sequence.records import Batch, Direction
+from seqjax.sequence.types import PyTree, Step
+
+Shape = tuple[int, ...]
+MasksByDirection = Sequence[list[Array]]
+
+
+class Masks(NamedTuple):
+    """One direction's. A list is empty if its kind of noise is off."""
+
+    recurrent: list[Array]  # one, `[rows, ...]`
+    kept: list[Array]  # zoneout's, `[rows, time, ...]` for each floating array of the carry
 
 
 def with_noise(
-    noise: Noise,
-    key: Array,
-    cells: Sequence[Any],
-    carries: Sequence[Any],
-    xs: Any,
-    context: Any,
-    layout: Layout,
-) -> tuple[Sequence[Any], Any, Any]:
-    """The steps, inputs and context to scan instead. `cells` and `carries` are by direction."""
-    input_key, *keys = jax.random.split(key, 1 + 2 * len(cells))
+    noise: Noise, key: Array, directions: Sequence[Direction], batch: Batch
+) -> tuple[list[Direction], Batch]:
+    """The directions and the batch to scan instead."""
+    layout = batch.layout
+    input_key, *keys = jax.random.split(key, 1 + 2 * len(directions))
+    weight_keys, mask_keys = keys[::2], keys[1::2]
     if noise.input_dropout:
-        xs = _drop_inputs(input_key, noise.input_dropout, xs, layout)
+        batch = batch._replace(xs=_drop_inputs(input_key, noise.input_dropout, batch.xs, layout))
     if noise.drop_connect:
-        cells = [
-            drop_connect(key, noise.drop_connect, cell) for key, cell in zip(keys[::2], cells, strict=True)
+        directions = [
+            dataclasses.replace(direction, step=drop_connect(key, noise.drop_connect, direction.step))
+            for key, direction in zip(weight_keys, directions, strict=True)
         ]
     if not noise.recurrent_dropout and not noise.zoneout:
-        return cells, xs, context
-    draws = [
-        _draw(noise, key, _shapes(trace_direction(cell, carry, xs, context, layout).carry_types), layout)
-        for key, cell, carry in zip(keys[1::2], cells, carries, strict=True)
+        return list(directions), batch
+
+    masks = [
+        _draw(noise, key, _floating_shapes(tracing.trace(direction, batch).arguments.carry), layout)
+        for key, direction in zip(mask_keys, directions, strict=True)
     ]
-    masks, kept = zip(*draws, strict=True)
-    x = layout.to_steps(jax.tree.leaves(xs)[0])
-    never = jnp.zeros_like(x, bool).any(range(2, x.ndim))  # gives the masks the sharding of the inputs
-    kept = jax.tree.map(lambda a: a | jnp.expand_dims(never, range(2, a.ndim)), kept)
-    steps = [NoisyCell(cell, jnp.asarray(index > 0)) for index, cell in enumerate(cells)]
-    return steps, (xs, layout.from_steps(kept)), (layout.from_rows(masks), context)
+    kept = _sharded_as_inputs([each.kept for each in masks], batch)
+    noisy = [
+        dataclasses.replace(direction, step=NoisyCell(as_cell(direction.step), jnp.asarray(index > 0)))
+        for index, direction in enumerate(directions)
+    ]
+    xs = batch.xs, layout.from_steps(kept)
+    context = layout.from_rows([each.recurrent for each in masks]), batch.context
+    return noisy, Batch(xs, context, layout)
 
 
-def _drop_inputs(key: Array, rate: float, xs: Any, layout: Layout) -> Any:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class NoisyCell:
+    """A step that gets the masks of both directions, since these share their inputs, and applies its own.
+
+    Its direction is an array, so that two like cells still have one code and run in one loop.
+    """
+
+    cell: Step
+    is_backward: Array
+
+    @property
+    def initial_carry(self) -> Callable[[PyTree], PyTree]:
+        initial_carry = self.cell.initial_carry  # type: ignore[attr-defined]
+        return lambda inputs: initial_carry(inputs[0])
+
+    def __call__(
+        self, carry: PyTree, inputs: tuple[PyTree, MasksByDirection], context: tuple[MasksByDirection, PyTree]
+    ) -> tuple[PyTree, PyTree]:
+        x, kept = inputs
+        recurrent, given = context
+        shapes = _floating_shapes(carry)
+        step = self.cell
+        arguments = [] if given is None else [given]
+        if recurrent[0]:
+            step = RecurrentDropout(step)
+            arguments = [*self._own(recurrent, shapes[-1:]), *arguments]
+        if kept[0]:
+            step = Zoneout(step)
+            x = x, self._own(kept, shapes)
+        return step(carry, x, *arguments)
+
+    def _own(self, by_direction: MasksByDirection, shapes: list[Shape]) -> list[Array]:
+        fitting = [masks for masks in by_direction if [mask.shape for mask in masks] == shapes]
+        if len(fitting) == 1:
+            return fitting[0]
+        return jax.tree.map(
+            lambda forward, backward: jnp.where(self.is_backward, backward, forward), *fitting
+        )
+
+
+def _drop_inputs(key: Array, rate: float, xs: PyTree, layout: Layout) -> PyTree:
     leaves, structure = jax.tree.flatten(xs)
     floating = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.inexact)]
     if not floating:
@@ -56,10 +113,7 @@ def _drop_inputs(key: Array, rate: float, xs: Any, layout: Layout) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _draw(
-    noise: Noise, key: Array, shapes: Sequence[tuple[int, ...]], layout: Layout
-) -> tuple[list[Array], list[Array]]:
-    """One direction's recurrent mask `[rows, ...]` and zoneout masks `[rows, time, ...]`; empty if unused."""
+def _draw(noise: Noise, key: Array, shapes: Sequence[Shape], layout: Layout) -> Masks:
     rates = noise.zoneout if isinstance(noise.zoneout, tuple) else (noise.zoneout,) * len(shapes)
     if not shapes or len(rates) != len(shapes):
         raise ValueError(
@@ -67,44 +121,20 @@ def _draw(
             f"of its {len(shapes)} arrays; got zoneout={noise.zoneout}."
         )
     mask_key, *keys = jax.random.split(key, 1 + len(shapes))
-    mask, kept = [], []
+    masks = Masks([], [])
     if noise.recurrent_dropout:
-        mask = [dropout_mask(mask_key, noise.recurrent_dropout, (layout.rows, *shapes[-1]))]
+        masks.recurrent.append(dropout_mask(mask_key, noise.recurrent_dropout, (layout.rows, *shapes[-1])))
     if noise.zoneout:
-        kept = [*map(coin_flips, keys, rates, ((layout.rows, layout.steps, *shape) for shape in shapes))]
-    return mask, kept
+        for each, rate, shape in zip(keys, rates, shapes, strict=True):
+            masks.kept.append(coin_flips(each, rate, (layout.rows, layout.steps, *shape)))
+    return masks
 
 
-def _shapes(carry: Any) -> list[tuple[int, ...]]:
+def _sharded_as_inputs(kept: MasksByDirection, batch: Batch) -> MasksByDirection:
+    x = batch.layout.to_steps(jax.tree.leaves(batch.xs)[0])
+    never = jnp.zeros_like(x, bool).any(range(2, x.ndim))
+    return jax.tree.map(lambda a: a | jnp.expand_dims(never, range(2, a.ndim)), kept)
+
+
+def _floating_shapes(carry: PyTree) -> list[Shape]:
     return [a.shape for a in jax.tree.leaves(carry) if jnp.issubdtype(a.dtype, jnp.inexact)]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class NoisyCell:
-    """A step that gets the masks of both directions, since these share their inputs, and applies its own.
-
-    Its direction is an array, so that two like cells still have one code and run in one loop.
-    """
-
-    cell: Any
-    is_backward: Array
-
-    @property
-    def initial_carry(self) -> Callable[[Any], Any]:
-        if (start := initial_carry_of(self.cell)) is None:
-            raise AttributeError("initial_carry")
-        return lambda now: start(now[0])
-
-    def __call__(self, carry: Any, now: tuple[Any, Any], context: tuple[Any, Any]) -> tuple[Any, Any]:
-        (x, kept), (masks, given), shapes = now, context, _shapes(carry)
-        step, arguments = self.cell, [] if given is None else [given]
-        if masks[0]:
-            step, arguments = RecurrentDropout(step), [*self._own(masks, shapes[-1:]), *arguments]
-        if kept[0]:
-            step, x = Zoneout(step), (x, self._own(kept, shapes))
-        return step(carry, x, *arguments)
-
-    def _own(self, by_direction: Sequence[list[Array]], shapes: list[tuple[int, ...]]) -> list[Array]:
-        first, *other = (masks for masks in by_direction if [mask.shape for mask in masks] == shapes)
-        return jax.tree.map(lambda a, b: jnp.where(self.is_backward, b, a), first, *other) if other else first

@@ -9,7 +9,7 @@ from jax import Array
 
 from seqjax.sequence.layout import Layout, find_layout
 from seqjax.sequence.reference import first_flagged, where
-from seqjax.sequence.scans import Integers
+from seqjax.sequence.types import Integers
 
 MODES = ("final", "mean", "max")
 

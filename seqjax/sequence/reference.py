@@ -2,27 +2,29 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from seqjax.engine import Closure, internals
+from seqjax.sequence.types import PyTree, Tree
 
 
-def where(flags: Array, chosen: Any, otherwise: Any) -> Any:
+def where(flags: Array, chosen: Tree, otherwise: Tree) -> Tree:
     """Selects between pytrees by flags over their leading axes."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(jnp.expand_dims(flags, range(flags.ndim, a.ndim)), a, b), chosen, otherwise
-    )
+
+    def select(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(flags, range(flags.ndim, a.ndim)), a, b)
+
+    return jax.tree.map(select, chosen, otherwise)
 
 
-def zeros_like(tree: Any) -> Any:
+def zeros_like(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def first_flagged(flags: Array, tree: Any, reverse: bool = False) -> Any:
+def first_flagged(flags: Array, tree: Tree, reverse: bool = False) -> Tree:
     """Picks the first flagged item along the last axis of `flags`, or zeros if there is none.
 
     It is a masked sum rather than a gather, so a sharded batch is never collected on one device.
@@ -30,7 +32,8 @@ def first_flagged(flags: Array, tree: Any, reverse: bool = False) -> Any:
     axis = flags.ndim - 1
     ranks = jax.lax.broadcasted_iota(jnp.int32, flags.shape, axis) * (-1 if reverse else 1)
     beyond = flags.shape[axis]
-    first = flags & (ranks == jnp.where(flags, ranks, beyond).min(axis, keepdims=True, initial=beyond))
+    lowest = jnp.where(flags, ranks, beyond).min(axis, keepdims=True, initial=beyond)
+    first = flags & (ranks == lowest)
 
     def pick(a: Array) -> Array:
         if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
@@ -41,28 +44,29 @@ def first_flagged(flags: Array, tree: Any, reverse: bool = False) -> Any:
 
 
 def scan(
-    step: Closure, carry: Any, xs: Any, real: Array | None, context: Any, reverse: bool
-) -> tuple[Any, Any]:
+    step: Closure, carry: PyTree, xs: PyTree, real: Array | None, context: PyTree, reverse: bool
+) -> tuple[PyTree, PyTree]:
     """Operands and results are pytrees of `[rows, time, ...]` or `[rows, ...]`."""
     if real is None:
         every_row = jax.vmap(step.with_shared(lambda a: a))
         carry, ys = jax.lax.scan(
-            lambda carry, x: every_row(carry, x, context), carry, _swap(xs), reverse=reverse
+            lambda carry, x: every_row(carry, x, context), carry, _swap_rows_and_time(xs), reverse=reverse
         )
-        return carry, _swap(ys)
+        return carry, _swap_rows_and_time(ys)
 
-    real_rows = _on_real_rows(step, real.any(1), (carry, first_flagged(real, xs, reverse), context))
+    first_arguments = carry, first_flagged(real, xs, reverse), context
+    real_rows = _on_real_rows(step, real.any(1), first_arguments)
 
-    def masked_step(carry: Any, now: tuple[Array, Any]) -> tuple[Any, Any]:
+    def masked_step(carry: PyTree, now: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
         is_real, x = now
         new_carry, y = real_rows(is_real, carry, x, context)
         return where(is_real, (new_carry, y), (carry, zeros_like(y)))
 
-    carry, ys = jax.lax.scan(masked_step, carry, _swap((real, xs)), reverse=reverse)
-    return carry, _swap(ys)
+    carry, ys = jax.lax.scan(masked_step, carry, _swap_rows_and_time((real, xs)), reverse=reverse)
+    return carry, _swap_rows_and_time(ys)
 
 
-def initial_carry(start: Closure, first: Any, has_steps: Array | None) -> Any:
+def initial_carry(start: Closure, first: PyTree, has_steps: Array | None) -> PyTree:
     """`start` of each row's first real input.
 
     An empty row's input is zeros. If `start` makes nothing finite of them, its carry is zeros too.
@@ -76,7 +80,7 @@ def initial_carry(start: Closure, first: Any, has_steps: Array | None) -> Any:
     return where(usable, carry, zeros_like(carry))
 
 
-def at_real_steps(fun: Closure, real: Array | None, *args: Any) -> Any:
+def at_real_steps(fun: Closure, real: Array | None, *args: PyTree) -> PyTree:
     """Maps `fun` over `[rows, time, ...]` all at once. At padding it gives zeros, and no gradient."""
     if real is None:
         return jax.vmap(jax.vmap(fun))(*args)
@@ -86,7 +90,7 @@ def at_real_steps(fun: Closure, real: Array | None, *args: Any) -> Any:
     return jax.tree.map(lambda a: a.reshape(*real.shape, *a.shape[1:]), results)
 
 
-def _on_real_rows(fun: Closure, has_sample: Array, samples: tuple[Any, ...]) -> Callable[..., Any]:
+def _on_real_rows(fun: Closure, has_sample: Array, samples: tuple[PyTree, ...]) -> Callable[..., PyTree]:
     """Maps `fun` over rows, as `(is_real, *args) -> results`. The other rows' results are to be discarded.
 
     Discarding is not enough, since their derivative may be NaN, and zero times NaN would reach the weights.
@@ -97,11 +101,12 @@ def _on_real_rows(fun: Closure, has_sample: Array, samples: tuple[Any, ...]) -> 
     return lambda is_real, *args: guarded(*where(is_real, args, stand_in))
 
 
-def _swap(tree: Any) -> Any:
+def _swap_rows_and_time(tree: Tree) -> Tree:
     return jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
 
 
 def _gradient_if(flag: Array, a: Array) -> Array:
+    """`a`, through which a gradient passes only if `flag` is set."""
     aval = jax.typeof(a)
     keeps_type = internals.varying_axes([jax.typeof(flag)]) <= internals.varying_axes([aval])
     if keeps_type and isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact):

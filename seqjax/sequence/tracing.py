@@ -1,223 +1,192 @@
 """Traces a user's step on one row, and checks it against its carry."""
 
-import contextlib
 import dataclasses
-import functools
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import Closure, Code, close, internals, jaxprs
+from seqjax.cells.adapters import as_cell
+from seqjax.cells.base import STATIC
+from seqjax.engine import Closure, close, internals
+from seqjax.sequence import associative, carries, purity
 from seqjax.sequence.layout import Layout
+from seqjax.sequence.records import Batch, Direction, Outputs
+from seqjax.sequence.types import PyTree, Step, Types
 
-DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
 MAX_PROMOTIONS = 4
+InitialCarry = Callable[[PyTree], PyTree]
+
+
+class Arguments(NamedTuple):
+    """The types of a step's arguments, on one row."""
+
+    carry: Types
+    x: Types
+    context: Types
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Direction:
-    """One pass over a batch, in a form that `jit` can take as an argument.
+class Traced:
+    """A `Direction` whose Python functions have become closures, which `jit` can take as arguments.
 
     Attributes:
-        step: `(carry, (x, restart), context) -> (carry, y)` on one row; `restart` is None without segments.
-        start: `x -> carry` on one row, if the user gave no `carry`.
-        arguments: the structure of the arguments of `step`.
+        step: `(carry, x, context) -> (carry, Outputs)` on one row.
+        initial_carry: `x -> carry` on one row, if a sequence starts from it.
+        linear: the step's parallel form, if that is to run.
+        carry: the user's, or None.
+        start: what a new sequence begins from, for each leaf of the carry. None leaves it to `initial_carry`.
+        structure: that of the step's `Arguments`.
     """
 
     step: Closure
-    start: Closure | None
-    carry: Any
-    arguments: Any = dataclasses.field(metadata={"static": True})
+    initial_carry: Closure | None
+    linear: associative.Linear | None
+    carry: PyTree
+    start: list[Array | None] | None
+    reverse: bool = dataclasses.field(metadata=STATIC)
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata=STATIC)
 
     @property
-    def argument_types(self) -> Any:
-        return self.arguments.unflatten([var.aval for var in self.step.code.jaxpr.invars])
-
-    @property
-    def carry_types(self) -> Any:
-        return self.step.out_avals[0]
+    def arguments(self) -> Arguments:
+        return self.structure.unflatten([var.aval for var in self.step.code.jaxpr.invars])
 
 
-def trace_direction(cell: Any, carry: Any, xs: Any, context: Any, layout: Layout) -> Direction:
-    if not callable(cell):
-        raise TypeError(f"The step must be a cell or a function (carry, x) -> (carry, y), got {cell!r}.")
-    if hasattr(cell, "bind") and getattr(cell, "scope", True) is None:
-        raise TypeError(
-            f"A Linen cell needs its parameters, got a bare {type(cell).__name__}. "
-            "Pass `cell.bind(variables)`."
-        )
-    _check_batch_axes("carry", carry, layout)
-    _check_batch_axes("context", context, layout)
-    axes = internals.varying_axes(map(jax.typeof, jax.tree.leaves((carry, xs, context, layout))))
-    x_types, context_types = _row_types(xs, layout.batch_ndim + 1), _row_types(context, layout.batch_ndim)
-    restart_type = None if layout.segment_ids is None else _flag_type(jax.tree.leaves(x_types)[0])
-    initial_carry, start = initial_carry_of(cell), None
-    if carry is not None:
-        carry_types = _row_types(carry, layout.batch_ndim)
-    elif initial_carry is not None:
-        start = close(initial_carry, _varying(x_types, axes))
-        _refuse_shared_noise(start.code)
-        carry_types = start.out_avals
-    else:
-        raise ValueError(
-            "carry=None asks the cell for its initial carry, but this step has no `initial_carry(x)` method. "
-            "Pass a carry of shape [*batch, ...]."
-        )
+def trace(direction: Direction, batch: Batch, implementation: str | None = "scan") -> Traced:
+    cell, layout = as_cell(direction.step), batch.layout
+    initial_carry = getattr(cell, "initial_carry", None)
+    if initial_carry is None:
+        direction = _with_carry_and_start(direction, layout)
+    carries.check_batch_axes("carry", direction.carry, layout)
+    carries.check_batch_axes("context", batch.context, layout)
+    restarts_from_it = layout.has_boundaries and direction.start is None
+    if direction.carry is not None and not restarts_from_it:
+        initial_carry = None
 
-    def row_step(carry: Any, now: tuple[Any, Array | None], row_context: Any) -> tuple[Any, Any]:
-        x, restart = now
-        if restart is not None:
-            fresh = initial_carry(x) if initial_carry else jax.tree.map(blank, carry)
-            carry = jax.tree.map(
-                lambda a, b: jnp.where(restart, cast(a, b.dtype), b), _shaped_like(fresh, carry), carry
-            )
-        with _refusing_nnx_updates():
-            result = cell(carry, x) if context is None else cell(carry, x, row_context)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ValueError(
-                f"The step must return a pair (carry, y), got {jax.tree.map(jax.typeof, result)}."
-            )
-        new_carry = jax.tree.map(_widened, _shaped_like(result[0], carry), carry)
-        varying = internals.varying_axes([jax.typeof(jax.tree.leaves(x)[0])])
-        return jax.tree.map(
-            lambda a: internals.vary(cast(a, jnp.result_type(a)), varying), (new_carry, result[1])
-        )
+    types = Arguments(
+        carry=row_types(direction.carry, layout.batch_ndim),
+        x=row_types(batch.xs, layout.batch_ndim + 1),
+        context=row_types(batch.context, layout.batch_ndim),
+    )
+    axes = _varying_axes((direction.carry, direction.start, batch))
+    parameters = _make_parameters(cell, initial_carry, types)
+    step, initial, types = _close_both(cell, initial_carry, types, axes)
+    purity.refuse_new_parameters(parameters)
+    for closure in filter(None, (step, initial)):
+        purity.refuse_shared_noise(closure.code)
 
-    # The step may widen the carry's type, or make it vary over more mesh axes: trace until it settles.
-    carry_types = jax.tree.map(_at_least_float32, carry_types)
-    for _ in range(MAX_PROMOTIONS):
-        types = _varying((carry_types, (x_types, restart_type), context_types), axes)
-        step = close(row_step, *types)
-        now_varying = axes | internals.varying_axes(map(jax.typeof, step.consts))
-        settled = jax.tree.map(_at_least_float32, step.out_avals[0])
-        if now_varying == axes and _dtypes(settled) == _dtypes(carry_types):
-            _refuse_shared_noise(step.code)
-            return Direction(step, start, carry, jax.tree.structure(types))
-        carry_types, axes = settled, now_varying
-    raise ValueError(f"The step must keep its carry's types, but changes them each time: {carry_types}.")
-
-
-def cast(a: Any, dtype: Any) -> Array:
-    """`a` as an array of exactly this type, and not weakly so."""
-    return a if jnp.issubdtype(dtype, jax.dtypes.extended) else jnp.asarray(a, dtype)
-
-
-def blank(leaf: Array) -> Array:
-    """Zeros, except for a key: restarting that would give every segment the same noise."""
-    return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else jnp.zeros_like(leaf)
-
-
-def initial_carry_of(cell: Any) -> Callable[[Any], Any] | None:
-    if hasattr(cell, "initial_carry"):
-        return cell.initial_carry
-    if hasattr(cell, "initialize_carry"):  # a Flax cell, so Flax is loaded already
-        from flax import nnx
-
-        if isinstance(getattr(cell.initialize_carry, "__self__", None), nnx.Module):
-            return lambda x: cell.initialize_carry(x.shape, nnx.Rngs(0))
-        return lambda x: cell.initialize_carry(jax.random.key(0), x.shape)  # Linen
-    return None
-
-
-def _flag_type(like: Any) -> Any:
-    """A boolean on the mesh of `like`."""
-    return like.update(
-        shape=(), dtype=jnp.dtype(bool), weak_type=False, sharding=like.sharding.update(spec=jax.P())
+    choice = associative.choose(cell, layout, implementation)
+    return Traced(
+        step=step,
+        initial_carry=initial,
+        linear=None if choice is None else associative.trace(cell, *types, choice),
+        carry=direction.carry,
+        start=None
+        if direction.start is None
+        else carries.start_by_leaf(direction.start, types.carry, layout),
+        reverse=direction.reverse,
+        structure=jax.tree.structure(types),
     )
 
 
-def _row_types(tree: Any, leading_axes: int) -> Any:
+def row_types(tree: PyTree, leading_axes: int) -> Types:
     return jax.tree.map(lambda a: internals.without_axes(jax.typeof(a), leading_axes), tree)
 
 
-def _varying(types: Any, axes: frozenset[Any]) -> Any:
+def _with_carry_and_start(direction: Direction, layout: Layout) -> Direction:
+    """For a step without an initial carry, each of the two stands in for the other where that is no guess."""
+    if direction.carry is None:
+        if direction.start is None:
+            raise ValueError(
+                "carry=None asks the cell for its initial carry, but this step has no `initial_carry(x)` "
+                "method. Pass a carry of shape [*batch, ...]."
+            )
+        return dataclasses.replace(direction, carry=carries.carry_from_start(direction.start, layout))
+    if direction.start is not None or not layout.has_boundaries:
+        return direction
+    if not all(carries.is_key(a) or carries.is_known_zero(a) for a in jax.tree.leaves(direction.carry)):
+        raise ValueError(
+            "A new sequence needs a state to begin from, but this step has no `initial_carry(x)` method, and "
+            "its carry is not known to be zero. Pass that state as `start=`; `start=0` stands for zeros."
+        )
+    return dataclasses.replace(direction, start=0)
+
+
+def _make_parameters(cell: Step, initial_carry: InitialCarry | None, types: Arguments) -> int | None:
+    """During the `init` of Linen or Haiku, calls the cell once outside our traces, and counts parameters."""
+    if purity.parameters_so_far() is None:
+        return None
+    carry, x, context = jax.tree.map(lambda aval: jnp.zeros(aval.shape, aval.dtype), types)
+    if initial_carry is not None:
+        carry = initial_carry(x)
+    _call(cell, carry, x, context)
+    return purity.parameters_so_far()
+
+
+def _close_both(
+    cell: Step, initial_carry: InitialCarry | None, types: Arguments, axes: frozenset[str]
+) -> tuple[Closure, Closure | None, Arguments]:
+    """The step and the initial carry, traced to vary over the same mesh axes, and the step's final types."""
+    if initial_carry is None:
+        step, types, _ = _close_step(cell, types, axes)
+        return step, None, types
+    initial = close(initial_carry, _varying(types.x, axes))
+    if types.carry is None:
+        types = types._replace(carry=initial.out_avals)
+    carries.shaped_like(initial.out_avals, types.carry)
+    step, types, all_axes = _close_step(cell, types, axes | _varying_axes(initial.consts))
+    return step, initial if all_axes == axes else close(initial_carry, types.x), types
+
+
+def _close_step(
+    cell: Step, types: Arguments, axes: frozenset[str]
+) -> tuple[Closure, Arguments, frozenset[str]]:
+    """A step may widen its carry's type, or make it vary over more mesh axes: trace it until that settles."""
+
+    def row_step(carry: PyTree, x: PyTree, context: PyTree) -> tuple[PyTree, Outputs]:
+        new_carry, y = _call(cell, carry, x, context)
+        new_carry = jax.tree.map(carries.widened, carries.shaped_like(new_carry, carry), carry)
+        results = jax.tree.map(lambda a: carries.cast(a, jnp.result_type(a)), (new_carry, Outputs(y)))
+        return jax.tree.map(lambda a: internals.vary(a, _varying_axes(x)), results)
+
+    carry_types = jax.tree.map(carries.at_least_float32, types.carry)
+    for _ in range(MAX_PROMOTIONS):
+        types = _varying(types._replace(carry=carry_types), axes)
+        step = close(row_step, *types)
+        new_axes = axes | _varying_axes(step.consts)
+        new_types = jax.tree.map(carries.at_least_float32, step.out_avals[0])
+        if new_axes == axes and _dtypes(new_types) == _dtypes(carry_types):
+            return step, types, axes
+        carry_types, axes = new_types, new_axes
+    raise ValueError(f"The step must keep its carry's types, but changes them each time: {carry_types}.")
+
+
+def _call(cell: Step, carry: PyTree, x: PyTree, context: PyTree) -> tuple[PyTree, PyTree]:
+    try:
+        with purity.refusing_nnx_updates():
+            result = cell(carry, x) if context is None else cell(carry, x, context)
+    except (TypeError, ValueError) as error:
+        shapes = jax.tree.map(lambda a: list(jnp.shape(a)), (carry, x))
+        error.add_note(
+            f"The step was called on one row, with a carry of shape {shapes[0]} and x of shape {shapes[1]}. "
+            "If those axes are not the ones meant, pass `batch_ndim`."
+        )
+        raise
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(f"The step must return a pair (carry, y), got {jax.tree.map(jax.typeof, result)}.")
+    return result[0], result[1]
+
+
+def _varying_axes(tree: PyTree) -> frozenset[str]:
+    return internals.varying_axes(map(jax.typeof, jax.tree.leaves(tree)))
+
+
+def _varying(types: Types, axes: frozenset[str]) -> Types:
     return jax.tree.map(lambda aval: internals.varying_over(aval, axes), types)
 
 
-def _dtypes(types: Any) -> list[Any]:
+def _dtypes(types: Types) -> list[tuple[jnp.dtype, bool]]:
     return [(aval.dtype, aval.weak_type) for aval in jax.tree.leaves(types)]
-
-
-def _at_least_float32(aval: Any) -> Any:
-    if jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4:
-        return aval.update(dtype=jnp.dtype(jnp.float32), weak_type=False)
-    return aval
-
-
-def _widened(new: Any, old: Array) -> Array:
-    """A floating carry leaf never narrows. Any other keeps its type, unless that was a Python number's."""
-    dtype = jnp.result_type(new)
-    if dtype == old.dtype or (jax.typeof(old).weak_type and not jnp.issubdtype(old.dtype, jnp.inexact)):
-        return new
-    if jnp.issubdtype(old.dtype, jnp.inexact):
-        with jax.numpy_dtype_promotion("standard"):
-            return cast(new, jnp.result_type(new, old))
-    raise ValueError(
-        f"The step must keep the type of a non-floating carry leaf, but turns {old.dtype} into {dtype}. "
-        f"Pass that leaf as {dtype}, or cast it back in the step."
-    )
-
-
-def _shaped_like(new: Any, carry: Any) -> Any:
-    """Checks that a new carry matches the old. A plain tuple or list may stand for a named tuple."""
-    new_leaves, (leaves, tree) = jax.tree.leaves(new), jax.tree.flatten(carry)
-    if _outline(new) != _outline(carry) or list(map(jnp.shape, new_leaves)) != list(map(jnp.shape, leaves)):
-        shapes = functools.partial(jax.tree.map, lambda a: str(list(jnp.shape(a))))
-        raise ValueError(
-            f"The carry must keep its structure and shapes, but on one row {shapes(carry)} became "
-            f"{shapes(new)}. Pass a carry of shape [*batch, ...] that matches what the step returns."
-        )
-    return jax.tree.unflatten(tree, new_leaves)
-
-
-def _outline(tree: Any) -> Any:
-    return [_outline(item) for item in tree] if isinstance(tree, tuple | list) else jax.tree.structure(tree)
-
-
-def _check_batch_axes(name: str, tree: Any, layout: Layout) -> None:
-    for leaf in jax.tree.leaves(tree):
-        if jnp.shape(leaf)[: layout.batch_ndim] != layout.batch_shape:
-            raise ValueError(
-                f"The {name} must start with the batch axes of xs, {layout.batch_shape}, but a leaf "
-                f"has shape {jnp.shape(leaf)}. Broadcast it, or pass `batch_ndim` if xs has other batch axes."
-            )
-
-
-@contextlib.contextmanager
-def _refusing_nnx_updates() -> Iterator[None]:
-    try:
-        yield
-    except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:  # without loading Flax
-        raise ValueError(
-            "A step must not change an NNX module, as a call to `nnx.Dropout` or `nnx.BatchNorm` does in "
-            "training mode. Draw the noise outside the step, as the options `input_dropout` and "
-            "`recurrent_dropout` do, and keep other state in the carry; or call `eval()` on the module."
-        ) from error
-
-
-@functools.lru_cache(1024)
-def _refuse_shared_noise(code: Code) -> None:
-    if _draws_shared_noise(code.jaxpr, code.jaxpr.invars):
-        raise ValueError(
-            "The step or its initial carry draws random numbers from a key that it closes over, which would "
-            "repeat one draw for every row and step. Draw the noise outside, and pass it in `xs`, `context` "
-            "or `carry`."
-        )
-
-
-def _draws_shared_noise(jaxpr: Any, by_row: list[Any]) -> bool:
-    differs = jaxprs.dependents(jaxpr.eqns, by_row)
-    for eqn in jaxpr.eqns:
-        flags = [not differs.isdisjoint(jaxprs.variables([atom])) for atom in eqn.invars]
-        if eqn.primitive.name in DRAWS and not flags[0]:
-            return True
-        for inner in internals.jaxprs_in_params(eqn.params):  # a call's last operands are its arguments
-            arguments = zip(inner.invars[::-1], flags[::-1], strict=False)
-            if _draws_shared_noise(inner, [var for var, flag in arguments if flag]):
-                return True
-    return False

@@ -92,20 +92,18 @@ def windowed(sequences: Sequence[np.ndarray], rows: int, width: int, seed: int |
     inputs, targets = np.concatenate([s[:-1] for s in sequences]), np.concatenate([s[1:] for s in sequences])
     return [
         {
-            "inputs": inputs[steps],
-            "targets": targets[steps],
-            "mask": mask,
-            "segment_ids": ids,
-            "scored": scored,
+            "inputs": inputs[window.steps],
+            "targets": targets[window.steps],
+            "mask": window.mask,
+            "resets": window.resets,
+            "scored": window.scored,
         }
-        for steps, mask, ids, scored in data.windows(
-            [len(s) - 1 for s in sequences], rows=rows, width=width, seed=seed
-        )
+        for window in data.windows([len(s) - 1 for s in sequences], rows=rows, width=width, seed=seed)
     ]
 
 
 def loss(model: NextStep, batch: Any, carry: Any) -> tuple[jax.Array, Any]:
-    carry, logits = model(carry, batch["inputs"], mask=batch["mask"], segment_ids=batch["segment_ids"])
+    carry, logits = model(carry, batch["inputs"], mask=batch["mask"], resets=batch["resets"])
     return model.nats(logits, batch["targets"], batch["scored"]), carry
 
 

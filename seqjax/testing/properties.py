@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax.cells.adapters import as_cell
 from seqjax.cells.wrappers import innermost
-from seqjax.sequence.dispatch import IMPLEMENTATIONS
-from seqjax.sequence.tracing import initial_carry_of
-from seqjax.testing.trial import ROWS, Trial, at, floats, is_key, stacked, with_floats
+from seqjax.sequence.carries import is_key
+from seqjax.sequence.records import IMPLEMENTATIONS
+from seqjax.testing.trial import ROWS, Trial, at, floats, stacked, with_floats
 
 BE_PURE = "Let the step depend on nothing but its arguments. If it does, this is a fault in seqjax."
 FIXES = {
@@ -24,7 +25,7 @@ FIXES = {
     "loop": "Guard logarithms, roots and divisions, also at the first carry, or pass an x in their range.",
     "padding": BE_PURE,
     "masks": BE_PURE,
-    "segments": "Later segments start from `initial_carry(x)`, or else zeros. Give the cell that method.",
+    "segments": "Later segments start from `initial_carry(x)`, or else from `carry`. Guard both.",
     "direction": BE_PURE,
     "gradients": "Add an epsilon under roots and norms that can be zero, and guard both sides of jnp.where.",
     "row independence": BE_PURE,
@@ -69,12 +70,12 @@ def check_cell(
     width = getattr(inner, "input_size", getattr(inner, "in_features", None))
     if x is None and width is None:
         raise ValueError("This cell does not tell its `input_size`. Pass `x`, one row's input at one step.")
-    if carry is None and initial_carry_of(cell) is None:
+    if carry is None and not hasattr(as_cell(cell), "initial_carry"):
         raise ValueError("This cell has no `initial_carry`. Pass `carry`, one row's first carry.")
     if x is None:
         space = (3,) * (getattr(cell, "num_feature_axes", 1) - 1)
         x = np.zeros((*space, width or 0), np.float32)
-    trial = Trial(cell, x, carry, context)
+    trial = Trial(as_cell(cell), x, carry, context)
     suite = _Suite(trial, skip, tolerance)
     with jax.default_matmul_precision("highest"):
         suite.check_step()

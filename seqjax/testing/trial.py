@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.sequence import explain, parallel, scan
-from seqjax.sequence.tracing import blank, initial_carry_of
+from seqjax.sequence import associative, explain, scan
+from seqjax.sequence.carries import is_key, restructured
 
 ROWS = "loop", "padding", "masks", "segments"  # each row of the batch shows one property
 MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 1, 0, 1, 0], [1, 1, 1, 1, 0]], bool)
@@ -17,10 +17,6 @@ SEGMENT_IDS = np.array([[0, 0, 0, 0, 0]] * 3 + [[0, 0, 1, 1, 1]])
 
 def is_float(a: Any) -> bool:
     return hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.inexact)
-
-
-def is_key(a: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(a), jax.dtypes.prng_key)
 
 
 def floats(tree: Any) -> list[Any]:
@@ -91,11 +87,13 @@ class Trial:
 
     def _start(self, cell: Any, x: Any, ended: Any = None) -> Any:
         """The carry at the start of a row, or else after a segment that has `ended` with another."""
-        initial_carry = initial_carry_of(cell)
         if ended is None and self.carry is not None:
             carry = self.carry
-        else:
-            carry = initial_carry(x) if initial_carry else jax.tree.map(blank, ended)
+        elif hasattr(cell, "initial_carry"):
+            carry = cell.initial_carry(x)
+        else:  # a key runs on
+            first = restructured(self.carry, ended)
+            carry = jax.tree.map(lambda first, last: last if is_key(last) else first, first, ended)
         return jax.tree.map(_at_least_float32, carry)
 
     def looped(self, operands: Any) -> Any:
@@ -121,10 +119,12 @@ class Trial:
 
     def is_served_by(self, implementation: str) -> bool:
         if implementation == "parallel":
-            return parallel.is_linear(self.cell)
+            return associative.is_linear(self.cell)
         return self._call(explain, self.operands, implementation=implementation).startswith(implementation)
 
     def _call(self, runner: Callable[..., Any], operands: Any, **options: Any) -> Any:
         cell, xs, context = map(with_floats, (self.cell, self.xs, self.context), operands)
         carry, context = stacked([(self.carry, context)] * len(ROWS))
-        return runner(cell, carry, xs, mask=MASK, segment_ids=SEGMENT_IDS, context=context, **options)
+        start = None if hasattr(cell, "initial_carry") else self.carry
+        options |= {"mask": MASK, "segment_ids": SEGMENT_IDS, "start": start, "context": context}
+        return runner(cell, carry, xs, **options)
