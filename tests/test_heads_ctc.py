@@ -74,9 +74,19 @@ def test_a_repeated_label_needs_three_frames():
     with pytest.warns(RuntimeWarning, match="impossible"):
         value, gradient = loss(jnp.zeros((3, 3)), 2)
         jax.effects_barrier()
-    assert value == 0 and not np.any(gradient)
+    assert value == np.inf and not np.any(gradient)
     with pytest.warns(RuntimeWarning, match="impossible"):
         heads.ctc_loss(jnp.zeros((3, 3)), [1, 1], lengths=2)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "label_lengths", "expected"),
+    [([2, 1], [2, 2], np.inf), ([2, 0], [2, 0], np.inf), ([0, 0], [1, 0], np.inf), ([0, 0], [0, 0], 0)],
+    ids=["too few frames", "beside a spare row", "no frames", "only spare rows"],
+)
+def test_a_batch_in_which_no_row_aligns_has_no_finite_loss(lengths, label_lengths, expected):
+    padding = {"lengths": lengths, "label_lengths": label_lengths}
+    assert heads.ctc_loss(jnp.zeros((2, 3, 3)), np.ones((2, 2), int), warn=False, **padding) == expected
 
 
 @pytest.mark.parametrize("label", [0, 3, -1])

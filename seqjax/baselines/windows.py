@@ -69,6 +69,12 @@ def delayed(model: Callable[..., Array], xs: Array, *, delay: int, lengths: Inte
     if delay < 0:
         raise ValueError(f"delay must be at least 0, got {delay}.")
     layout = find_layout(xs, lengths=lengths)
+    feature_ndim = 1 if jnp.issubdtype(xs.dtype, jnp.inexact) else 0  # tokens have none
+    if layout.batch_ndim == 0 and xs.ndim > 1 + feature_ndim:
+        raise ValueError(
+            f"lengths must hold one integer for each sequence of xs {xs.shape}, got a single one. "
+            "Broadcast it to the batch axes. If xs is one sequence, give it a batch axis."
+        )
     real, time = layout.from_steps(layout.real_steps()), layout.batch_ndim
     real = jnp.ones((*layout.batch_shape, layout.steps), bool) if real is None else real
     extended = jnp.pad(zero_padding(xs, real), [(0, delay if axis == time else 0) for axis in range(xs.ndim)])

@@ -6,7 +6,7 @@ import optax
 from jax.typing import ArrayLike
 
 from seqjax.decode.tokens import check_temperature
-from seqjax.heads.masking import map_over, mean_over, paired, real_steps, require, widen
+from seqjax.heads.masking import map_over, mean_over, paired, real_values, require, widen
 
 
 def binary_cross_entropy(
@@ -25,7 +25,7 @@ def binary_cross_entropy(
         return optax.sigmoid_binary_cross_entropy(logits, targets) * _one_if_probability(targets)
 
     logits, targets = paired(logits, targets)
-    return mean_over(real_steps(targets, lengths, mask), loss, logits, targets)
+    return mean_over(real_values(targets, lengths, mask), loss, logits, targets)
 
 
 def binary_accuracy(
@@ -41,7 +41,7 @@ def binary_accuracy(
         return (1 - jnp.abs(_is_positive(logits) - (targets > 0.5))) * _one_if_probability(targets)
 
     logits, targets = paired(logits, targets)
-    return mean_over(real_steps(targets, lengths, mask), correct, logits, targets)
+    return mean_over(real_values(targets, lengths, mask), correct, logits, targets)
 
 
 def bernoulli_predict(
@@ -53,7 +53,7 @@ def bernoulli_predict(
     [1.0, 0.0, 0.0]
     """
     logits = widen(logits)
-    return map_over(real_steps(logits, lengths, mask), _is_positive, logits)
+    return map_over(real_values(logits, lengths, mask), _is_positive, logits)
 
 
 def bernoulli_sample(

@@ -68,6 +68,7 @@ def ctc_loss(
 
     A row whose labels are impossible is left out, with a `RuntimeWarning`, also under `jit`. That takes a
     callback into Python: pass `warn=False` to export the loss, or to lower it for an absent device.
+    If that leaves no row, the loss is infinite.
 
     >>> round(float(ctc_loss(jnp.zeros((3, 3)), jnp.array([1, 1]))), 4)  # the one path is 1, blank, 1
     3.2958
@@ -79,7 +80,8 @@ def ctc_loss(
     elif warn:
         _warn_if_any(impossible)
     counted = ~impossible & steps_of(jnp.asarray(logits), lengths).any(-1)
-    return jnp.where(counted, -log_p, 0).sum() / jnp.maximum(counted.sum(), 1)
+    mean = jnp.where(counted, -log_p, 0).sum() / jnp.maximum(counted.sum(), 1)
+    return jnp.where(impossible.any() & ~counted.any(), jnp.inf, mean)
 
 
 def frame_log_probabilities(logits: ArrayLike, lengths: ArrayLike | None, blank: int) -> tuple[Array, Array]:

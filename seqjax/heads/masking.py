@@ -22,27 +22,50 @@ def masked_mean(
     >>> float(masked_mean(jnp.array([[1.0, 2.0], [6.0, jnp.nan]]), lengths=jnp.array([2, 1])))
     3.0
     """
-    values = widen(values)
-    return mean_over(real_steps(values, lengths, mask), lambda x: x, values)
+    values = widen(values, allow_complex=True)
+    return mean_over(real_values(values, lengths, mask), lambda x: x, values)
 
 
 def real_steps(values: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | None) -> jax.Array:
-    """Which steps of `values` are real: booleans that match its leading axes."""
-    if lengths is None and mask is None:
-        return jnp.asarray(True)
-    layout = find_layout(values, lengths=lengths, mask=mask)
-    return layout.from_steps(layout.real_steps())
+    """What is real in `values`: booleans that match its leading axes.
+
+    Time is the axis after those of `lengths`. A mask may go on into the features, to mark missing targets.
+    """
+    real = jnp.asarray(True)
+    if lengths is not None:
+        real = _flags(find_layout(values, lengths=lengths, batch_ndim=_rank(lengths)))
+    if mask is not None:
+        mask_rank = max(_rank(mask), real.ndim, 1)
+        real = _expand(real, mask_rank) & _flags(find_layout(values, mask=mask, batch_ndim=mask_rank - 1))
+    return real
+
+
+def real_values(values: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | None) -> jax.Array:
+    """`real_steps` of `[*batch, time, *features]`, whose first axis may be either batch or time."""
+    if lengths is not None and _rank(lengths) == 0 and values.ndim > 1:
+        raise ValueError(
+            f"lengths must hold one integer for each sequence of shape {values.shape}, got a single one, "
+            "which does not say whether the first axis is batch or time. For a batch, give a length for "
+            "each row. For one sequence, pass `mask=jnp.arange(time) < length` instead."
+        )
+    return real_steps(values, lengths, mask)
 
 
 def real_vectors(vectors: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | None) -> jax.Array:
     """`real_steps` of `[*batch, time, width]`, where a single length would count rows as steps."""
-    real = real_steps(vectors[..., 0], lengths, mask)
-    if lengths is not None and real.ndim == 1 and vectors.ndim > 2:
+    if lengths is not None and _rank(lengths) == 0 and vectors.ndim > 2:
         raise ValueError(
             f"lengths must hold one integer for each sequence, in shape {vectors.shape[:-2]}; "
             "got a single one. Broadcast it to the batch axes."
         )
-    return real
+    return real_steps(vectors[..., 0], lengths, mask)
+
+
+def real_features(vectors: jax.Array, lengths: ArrayLike | None, mask: ArrayLike | None) -> jax.Array:
+    """`real_vectors`, or booleans shaped like `vectors` if the mask has one for each feature."""
+    if mask is None or _rank(mask) < vectors.ndim:
+        return real_vectors(vectors, lengths, mask)
+    return _expand(real_vectors(vectors, lengths, None), vectors.ndim) & real_steps(vectors, None, mask)
 
 
 def layout_of(logits: jax.Array, lengths: Any, mask: Any = None, segment_ids: Any = None) -> Layout:
@@ -57,8 +80,7 @@ def layout_of(logits: jax.Array, lengths: Any, mask: Any = None, segment_ids: An
 
 def steps_of(logits: jax.Array, lengths: Any) -> jax.Array:
     """`[*batch, time]`, True at the real steps of `[*batch, time, classes]`."""
-    layout = layout_of(logits, lengths)
-    return layout.from_steps(layout.real_steps())
+    return _flags(layout_of(logits, lengths))
 
 
 def map_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
@@ -73,7 +95,7 @@ def map_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: Any) 
 def mean_over(real: jax.Array, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
     """The mean of a step-wise `function(*arrays)` over the `real` steps."""
     values = map_over(real, function, *arrays)
-    count = jnp.broadcast_to(_expand(real, values.ndim), values.shape).sum(dtype=values.dtype)
+    count = jnp.broadcast_to(_expand(real, values.ndim), values.shape).sum(dtype=values.real.dtype)
     return values.sum() / jnp.maximum(count, 1)
 
 
@@ -106,9 +128,11 @@ def restore_never(log_p: jax.Array) -> jax.Array:
     return jnp.where(log_p < NEVER / 2, -jnp.inf, log_p)
 
 
-def paired(predictions: ArrayLike, targets: ArrayLike) -> tuple[jax.Array, jax.Array]:
+def paired(
+    predictions: ArrayLike, targets: ArrayLike, *, allow_complex: bool = False
+) -> tuple[jax.Array, jax.Array]:
     """Both as floating arrays of one shape. Broadcasting them would give a plausible but wrong loss."""
-    predictions, targets = widen(predictions), widen(targets)
+    predictions, targets = (widen(array, allow_complex=allow_complex) for array in (predictions, targets))
     if predictions.shape != targets.shape:
         raise ValueError(
             f"Predictions and targets must have one shape, got {predictions.shape} and {targets.shape}. "
@@ -117,14 +141,30 @@ def paired(predictions: ArrayLike, targets: ArrayLike) -> tuple[jax.Array, jax.A
     return predictions, targets
 
 
-def widen(values: ArrayLike) -> jax.Array:
+def widen(values: ArrayLike, *, allow_complex: bool = False) -> jax.Array:
     """As at least float32, in which a sum over many steps stays accurate."""
     values = jnp.asarray(values)
-    return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
+    if not jnp.iscomplexobj(values):
+        return values if values.dtype == jnp.float64 else values.astype(jnp.float32)
+    if not allow_complex:
+        raise ValueError(
+            f"This distribution is over real numbers, got {values.dtype}{list(values.shape)}. "
+            "Take `.real`, or give the real and imaginary parts as features."
+        )
+    return values
 
 
 def zero_padding(values: jax.Array, real: jax.Array) -> jax.Array:
     return jnp.where(_expand(real, values.ndim), values, jnp.zeros((), values.dtype))
+
+
+def _flags(layout: Layout) -> jax.Array:
+    return layout.from_steps(layout.real_steps())
+
+
+def _rank(array: ArrayLike) -> int:
+    """Also of a list that holds tracers, which NumPy cannot convert."""
+    return jnp.asarray(array).ndim if isinstance(array, list | tuple) else np.ndim(array)
 
 
 def _expand(real: jax.Array, rank: int) -> jax.Array:

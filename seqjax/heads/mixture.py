@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqjax.decode.tokens import check_count, check_temperature, sample_token
-from seqjax.heads.masking import map_over, mean_over, real_vectors, widen
+from seqjax.heads.masking import map_over, mean_over, real_features, real_vectors, widen, zero_padding
 
 MIN_SCALE = 1e-3
 
@@ -55,20 +55,27 @@ def mixture_loss(
 ) -> Array:
     """Nats a real step: `-log p(target)` of the whole vector, for targets `[*batch, time, features]`.
 
+    With a `mask` shaped like the targets, such as `~isnan(targets)`, a step scores the marginal density of
+    its known features. A step with none does not count.
+
     >>> standard = Mixture(jnp.zeros((5, 1)), jnp.zeros((5, 1, 2)), jnp.zeros((5, 1, 2)))
     >>> round(float(mixture_loss(standard, jnp.zeros((5, 2)))), 4)  # log(2 pi)
     1.8379
     """
 
-    def loss(mixture: Mixture, targets: Array) -> Array:
-        z = (targets[..., None, :] - mixture.means) * jnp.exp(-mixture.log_scales)
-        log_density = -(z**2 / 2 + mixture.log_scales + math.log(2 * math.pi) / 2).sum(-1)
+    def loss(mixture: Mixture, targets: Array, known: Array) -> Array:
+        known = known[..., None, :]  # the same for every component
+        errors = jnp.where(known, targets[..., None, :] - mixture.means, 0)
+        log_scales = jnp.where(known, mixture.log_scales, 0)
+        z = errors * jnp.exp(-log_scales)
+        log_density = -jnp.where(known, z**2 / 2 + log_scales + math.log(2 * math.pi) / 2, 0).sum(-1)
         return -jax.nn.logsumexp(jax.nn.log_softmax(mixture.logits) + log_density, -1)
 
     mixture, targets = _checked(mixture), widen(targets)
     if targets.shape != (shape := mixture.means.shape[:-2] + mixture.means.shape[-1:]):
         raise ValueError(f"targets must have shape {shape}, with the features last, got {targets.shape}.")
-    return mean_over(real_vectors(targets, lengths, mask), loss, mixture, targets)
+    known = zero_padding(jnp.ones_like(targets, bool), real_features(targets, lengths, mask))
+    return mean_over(known.any(-1), loss, mixture, targets, known)
 
 
 def mixture_predict(

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from seqjax import heads
 from seqjax.decode.tokens import check_count
-from seqjax.heads.masking import real_vectors, zero_padding
+from seqjax.heads.masking import real_features, real_vectors, zero_padding
 from seqjax.heads.mixture import MIN_SCALE
 
 
@@ -35,7 +35,10 @@ class Head(nnx.Module):
         return outputs
 
     def _given(self, states: ArrayLike, options: dict[str, Any]) -> Any:
-        return self(states, lengths=options.get("lengths"), mask=options.get("mask"))
+        mask = options.get("mask")
+        if mask is not None and jnp.asarray(mask).ndim == jnp.asarray(states).ndim:  # it marks single outputs
+            mask = jnp.asarray(mask).any(-1)
+        return self(states, lengths=options.get("lengths"), mask=mask)
 
 
 class Categorical(Head):
@@ -70,15 +73,25 @@ class Bernoulli(Head):
 
     def loss(self, states: ArrayLike, targets: ArrayLike, **options: Any) -> Array:
         """`heads.binary_cross_entropy`: nats an output. Times `out_features`, that is nats a step."""
-        return heads.binary_cross_entropy(self._given(states, options), targets, **options)
+        logits = self._given(states, options)
+        return heads.binary_cross_entropy(logits, targets, **_with_mask_only(logits, **options))
 
     def predict(self, states: ArrayLike, **options: Any) -> Array:
         """`heads.bernoulli_predict`."""
-        return heads.bernoulli_predict(self._given(states, options), **options)
+        logits = self._given(states, options)
+        return heads.bernoulli_predict(logits, **_with_mask_only(logits, **options))
 
     def sample(self, key: Array, states: ArrayLike, **options: Any) -> Array:
         """`heads.bernoulli_sample`."""
-        return heads.bernoulli_sample(key, self._given(states, options), **options)
+        logits = self._given(states, options)
+        return heads.bernoulli_sample(key, logits, **_with_mask_only(logits, **options))
+
+
+def _with_mask_only(
+    logits: Array, lengths: ArrayLike | None = None, mask: ArrayLike | None = None, **others: Any
+) -> dict[str, Any]:
+    """The options with `lengths` put into the mask: unlike the functions, a module knows its feature axis."""
+    return others | {"mask": mask if lengths is None else real_features(logits, lengths, mask)}
 
 
 class GaussianMixture(Head):

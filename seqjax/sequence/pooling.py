@@ -44,6 +44,12 @@ def pool(
             "a backward direction ends at the first step, not at the last."
         )
     layout = find_layout(ys, lengths=lengths, mask=mask, batch_ndim=batch_ndim, time_major=time_major)
+    if batch_ndim is None and layout.batch_ndim == 0 and ys.ndim > 2:
+        raise ValueError(
+            f"lengths must hold one integer for each sequence of ys {ys.shape}, and mask one boolean for "
+            "each step, but they have no batch axis. Broadcast them to the batch axes, or pass "
+            "`batch_ndim=0` if ys is one sequence."
+        )
     if mode == "final" and bidirectional and (ys.ndim == layout.batch_ndim + 1 or ys.shape[-1] % 2):
         raise ValueError(
             f"Two concatenated directions have an even number of features, got shape {ys.shape}."
