@@ -64,10 +64,8 @@ def test_a_run_killed_at_any_change_of_its_folder_resumes_exactly(task, tmp_path
     def copying(change):
         def changed(*args, **options):
             change(*args, **options)
-            numbers = sorted(path.name for path in whole.glob("checkpoints/model/*"))
-            names = [path.name for path in [*whole.glob("*"), *whole.glob("checkpoints/model/1/*")]]
-            state = *numbers, *sorted(names)
-            if state not in copies and all(number < "3" for number in numbers):
+            state = tuple(sorted(path.name for path in whole.rglob("*")))
+            if state not in copies:
                 copies[state] = tmp_path / str(len(copies))
                 subprocess.run(["cp", "-R", whole, copies[state]], timeout=30, capture_output=True)
 
@@ -78,8 +76,8 @@ def test_a_run_killed_at_any_change_of_its_folder_resumes_exactly(task, tmp_path
         for name in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir"):
             patch.setattr(os, name, copying(getattr(os, name)))
         assert task(whole) == 0
-    assert any("2.orbax-checkpoint-tmp" in state for state in copies)  # in mid-write
-    assert sum(state[:2] == ("1", "2") for state in copies) > 1  # and while the older one goes
+    # Some copies were taken in mid-write, with the new checkpoint beside the older one.
+    assert any(sum(checkpoints.FILE_NAME in name for name in state) == 2 for state in copies)
 
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 1e9)
     for state, folder in copies.items():
@@ -89,7 +87,8 @@ def test_a_run_killed_at_any_change_of_its_folder_resumes_exactly(task, tmp_path
 
 def test_ctrl_c_keeps_the_best_model_and_the_last_epoch(task, tmp_path, monkeypatch, capsys):
     def interrupt(epoch):
-        written.append(os.listdir(tmp_path / "checkpoints/model"))
+        latest = checkpoints.Checkpoints(tmp_path / "checkpoints/model").read(resume=True)
+        written.append(len(latest.record["history"]["loss"]) if latest else 0)
         if epoch == 3:
             signal.default_int_handler(signal.SIGINT, None)  # a background job would ignore the signal
 
@@ -97,7 +96,7 @@ def test_ctrl_c_keeps_the_best_model_and_the_last_epoch(task, tmp_path, monkeypa
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 1e9)
     assert task(tmp_path, before=interrupt) == 130
     assert "interrupted" in capsys.readouterr().err.splitlines()[-1]
-    assert written == [[], ["1"], ["1"], ["1"]]  # quick epochs do not wait for the disk
+    assert written == [0, 1, 1, 1]  # quick epochs do not wait for the disk
     assert saved(tmp_path)[0] == 2
     assert task(tmp_path, "--resume", before=resumed.append) == 0
     assert resumed == [3] and saved(tmp_path)[0] == 4

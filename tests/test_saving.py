@@ -1,5 +1,8 @@
 """Saved models."""
 
+import collections
+import concurrent.futures
+import enum
 import json
 from pathlib import Path
 
@@ -82,3 +85,77 @@ def test_a_file_that_does_not_fit_is_refused(tmp_path, changes, message):
 def test_settings_must_be_json(tmp_path):
     with pytest.raises(TypeError, match="Leave rngs out"):
         save_model(tmp_path / "model", load_model(VERSION_1, Lookup), {"rngs": nnx.Rngs(0)})
+
+
+class Configured(nnx.Module):
+    def __init__(self, setting, *, rngs):
+        self.setting = setting
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        [{0: "a"}, {None: 1}, {(1, 2.5): True}],
+        [(3, 3), {"tuple": [()]}, float("nan"), -float("inf"), 2**70, 1.0],
+        {"tuple": [1, 2]},
+    ],
+)
+def test_a_setting_loads_as_it_was_saved(tmp_path, setting):
+    save_model(tmp_path / "model", Configured(setting, rngs=None), {"setting": setting})
+    assert repr(load_model(tmp_path / "model", Configured).setting) == repr(setting)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        Vocabulary([("a", "b"), ("a", ("b", 1)), ()]),
+        Vocabulary([("a", "b")], unknown=("?", "?")),
+        Vocabulary(np.arange(3), unknown=None),
+    ],
+)
+def test_a_vocabulary_of_other_things_than_strings_loads_as_it_was_saved(tmp_path, words):
+    save_model(tmp_path / "model", Configured(words, rngs=None), {"setting": words})
+    assert load_model(tmp_path / "model", Configured).setting == words
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        enum.IntEnum("Size", "SMALL").SMALL,
+        [collections.namedtuple("Pair", "a b")(1, 2)],
+        collections.defaultdict(int),
+        {1, 2},
+        Vocabulary([b"a"]),
+    ],
+    ids=["enum", "named tuple", "defaultdict", "set", "bytes"],
+)
+def test_a_setting_that_would_load_as_something_else_is_refused_before_writing(tmp_path, setting):
+    with pytest.raises(TypeError, match="in 'setting'"):
+        save_model(tmp_path / "model", Configured(setting, rngs=None), {"setting": setting})
+    assert not list(tmp_path.iterdir())
+
+
+def test_raw_bytes_are_not_read_as_another_type(tmp_path):
+    settings = {"words": Vocabulary("ab"), "features": 2}
+    model = Lookup(**settings, dtype="bfloat16", rngs=nnx.Rngs(0))
+    save_model(tmp_path / "model", model, settings | {"dtype": "float16"})
+    with pytest.raises(ValueError, match="another type"):
+        load_model(tmp_path / "model", Lookup)
+
+
+def test_threads_that_save_to_one_path_leave_one_whole_model(tmp_path):
+    settings = {"in_features": 300, "out_features": 300}
+    models = [nnx.Linear(**settings, rngs=nnx.Rngs(seed)) for seed in range(4)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda model: save_model(tmp_path / "model", model, settings), models * 5))
+    kernel = load_model(tmp_path / "model", nnx.Linear).kernel[...]
+    assert any((kernel == model.kernel[...]).all() for model in models)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_link_and_a_files_mode_stay(tmp_path):
+    (tmp_path / "private").touch(mode=0o600)
+    (tmp_path / "link").symlink_to("private")
+    save_model(tmp_path / "link", Configured(1, rngs=None), {"setting": 1})
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+    assert load_model(tmp_path / "private", Configured).setting == 1

@@ -1,45 +1,14 @@
 """`fit`, against a plain optax loop."""
 
 import chex
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
+from small_runs import Noisy, batches, learned, loss_fn, train
 
 from seqjax.train import NonFiniteError, fit
-
-
-class Noisy(nnx.Module):
-    """Has each kind of state: parameters, batch statistics and a random stream."""
-
-    def __init__(self, features=4):
-        rngs = nnx.Rngs(0)
-        self.linear = nnx.Linear(3, features, rngs=rngs)
-        self.norm = nnx.BatchNorm(features, rngs=rngs)
-        self.dropout = nnx.Dropout(0.3, rngs=rngs)
-
-    def __call__(self, x):
-        return self.dropout(self.norm(self.linear(x))).sum(-1)
-
-
-def loss_fn(model, x):
-    return ((model(x) - 5 * x[:, 0]) ** 2).mean()
-
-
-def batches(epoch):
-    return list(np.random.default_rng(epoch).normal(size=(12, 8, 3)).astype(np.float32))
-
-
-def learned(model):
-    return jax.tree.map(np.array, nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState))))
-
-
-def train(model, data=batches, **options):
-    return fit(
-        model, loss_fn, data, **{"optimizer": optax.sgd(0.1, momentum=0.5), "progress": False} | options
-    )
 
 
 def test_fit_equals_a_plain_loop_with_clipping():
@@ -119,7 +88,7 @@ def test_a_checkpoint_is_neither_overwritten_nor_misread(tmp_path):
     with pytest.raises(ValueError, match="another model"):
         train(Noisy(features=5), directory=tmp_path, resume=True)
     for path in tmp_path.rglob("*"):
-        if path.is_file() and "arrays" in path.parts:
+        if path.is_file():
             path.write_bytes(path.read_bytes()[:10])
     with pytest.raises(ValueError, match="damaged"):
         train(Noisy(), directory=tmp_path, resume=True)

@@ -1,94 +1,109 @@
-"""The latest state of a training run, kept by orbax. The one before goes only when the next is complete."""
+"""The latest state of a training run: one file, in a folder of which nothing else is touched."""
 
-import functools
+import json
 import math
-import tempfile
+import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from seqjax.train.arrays import from_arrays, to_arrays
+from seqjax.train.archives import read_archive, reporting_damage, write_archive
+from seqjax.train.history import History
 
-SECONDS_BETWEEN_WRITES = 5.0  # orbax takes over 20 ms, however small the model
-METADATA_BYTES = 4096  # ample for what orbax notes about one array
+FILE_NAME = "seqjax-checkpoint.npz"
+FORMAT_VERSION = 2  # version 1 was a numbered orbax folder
+SECONDS_BETWEEN_WRITES = 5.0  # after an epoch, so that short epochs do not wait for the disk
+SECONDS_WITHIN_EPOCH = 60.0
+DAMAGE_FIX = "Restore it from a copy, or start in another directory."
+
+
+class Checkpoint(NamedTuple):
+    """The arrays are whole, so a checkpoint does not depend on the devices that trained it."""
+
+    record: dict[str, Any]  # JSON values
+    arrays: dict[str, np.ndarray]
 
 
 class Checkpoints:
-    """A folder of checkpoints, each a pytree of arrays and a JSON record. One process alone may use it.
-
-    The arrays are stored whole, so a checkpoint does not depend on the devices that trained it.
-    """
+    """Keeps the latest checkpoint in a directory. The one before goes only when the next is complete."""
 
     def __init__(self, directory: str | Path) -> None:
         self.directory = Path(directory).absolute()
-        self._unwritten: tuple[int, dict[str, np.ndarray], dict[str, Any]] | None = None
-        self._written_at = -math.inf
+        self._path = self.directory / FILE_NAME
+        self._unwritten: Checkpoint | None = None
+        self._opened_at, self._written_at = time.monotonic(), -math.inf
 
-    @functools.cached_property
-    def _manager(self) -> ocp.CheckpointManager:
-        self.directory.mkdir(parents=True, exist_ok=True)
-        process = jax.process_index()
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1,
-            create=False,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,
-            multiprocessing_options=ocp.options.MultiprocessingOptions(process, active_processes={process}),
-        )
-        return ocp.CheckpointManager(self.directory, options=options)
+    def is_overdue(self) -> bool:
+        """Whether so much work is unsaved that the end of the epoch should not be waited for."""
+        return time.monotonic() - max(self._opened_at, self._written_at) >= SECONDS_WITHIN_EPOCH
 
-    def save(self, number: int, tree: Any, record: dict[str, Any]) -> None:
+    def save(self, checkpoint: Checkpoint) -> None:
         """Writes at once, unless the last write was moments ago. Then it waits for `flush`."""
-        self._unwritten = number, to_arrays(tree), record
+        self._unwritten = checkpoint
         if time.monotonic() - self._written_at >= SECONDS_BETWEEN_WRITES:
             self.flush()
 
     def flush(self) -> None:
         if self._unwritten is None:
             return
-        (number, arrays, record), self._unwritten = self._unwritten, None
-        items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(record))
+        (record, arrays), self._unwritten = self._unwritten, None
         try:
-            self._try_for_room(arrays)
-            self._manager.save(number, args=items)
-        except Exception as error:  # orbax and its storage layer raise many kinds, bare Exception among them
+            write_archive(self._path, {"format_version": FORMAT_VERSION, "record": record}, arrays)
+        except OSError as error:
             raise OSError(
-                f"Cannot write a checkpoint in {self.directory} ({_cause(error)}). "
+                f"Cannot write a checkpoint in {self.directory} ({error}). "
                 "Any earlier one is intact: make room, and resume."
             ) from error
         self._written_at = time.monotonic()
 
-    def _try_for_room(self, arrays: dict[str, np.ndarray]) -> None:
-        """A full disk fails here with one error. Inside orbax, it prints a traceback for each array."""
-        with tempfile.TemporaryFile(dir=self.directory) as file:
-            file.writelines(array.tobytes() for array in arrays.values())
-            file.write(bytes(METADATA_BYTES * (4 + len(arrays))))
-
-    def restore(self, like: Any, *, resume: bool) -> tuple[Any, dict[str, Any]]:
-        """The latest tree and record; if there are none, `like` and an empty one."""
-        if (latest := self._manager.latest_step()) is None:
-            return like, {}
+    def read(self, *, resume: bool) -> Checkpoint | None:
+        """The latest checkpoint, if there is one. Without `resume`, that is an error."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        source = self._path if self._path.exists() else _latest_of_version_1(self.directory)
+        if source is None:
+            return None
         if not resume:
             raise FileExistsError(
                 f"{self.directory} already holds a checkpoint. "
                 "Pass resume=True to continue, or another directory."
             )
-        items = ocp.args.Composite(
-            arrays=ocp.args.StandardRestore(to_arrays(like)), record=ocp.args.JsonRestore()
-        )
-        try:
-            restored = self._manager.restore(latest, args=items)
-            return from_arrays(restored["arrays"], like), restored["record"]
-        except Exception as error:
-            raise ValueError(
-                f"The checkpoint in {self.directory} is damaged, or is of another model or optimiser "
-                f"({_cause(error)}). Use the same ones, or start elsewhere."
-            ) from error
+        return _read(source) if source == self._path else _migrate_version_1(source)
 
 
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]
+def _read(path: Path) -> Checkpoint:
+    header, arrays = read_archive(path, kind="checkpoint", version=FORMAT_VERSION, fix=DAMAGE_FIX)
+    with reporting_damage(path, "checkpoint", DAMAGE_FIX):
+        return Checkpoint(header["record"], arrays)
+
+
+def _latest_of_version_1(directory: Path) -> Path | None:
+    """A number alone does not make a checkpoint: the user may have a folder `2024`."""
+    parts = {"_CHECKPOINT_METADATA", "arrays", "record"}
+    folders = [
+        folder
+        for folder in directory.iterdir()
+        if folder.name.isdecimal() and parts <= {path.name for path in folder.glob("*")}
+    ]
+    return max(folders, key=lambda folder: int(folder.name), default=None)
+
+
+def _migrate_version_1(folder: Path) -> Checkpoint:
+    """Its record was the history alone, and its optimiser the second of a chain that began with clipping."""
+    import orbax.checkpoint as ocp  # slow to import
+
+    process = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(process, active_processes={process})
+    reader = ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )
+    try:
+        history = History(**json.loads((folder / "record" / "metadata").read_bytes()))
+        arrays = reader.restore(folder / "arrays")
+    except Exception as error:  # orbax and its storage layer raise many kinds, bare Exception among them
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise ValueError(f"The checkpoint {folder} is damaged ({cause}). {DAMAGE_FIX}") from error
+    renamed = {re.sub("^0/optimizer/1", "0/optimizer", name): array for name, array in arrays.items()}
+    return Checkpoint({"history": vars(history), "tally": {}, "frozen": []}, renamed)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 
 def add_weight_noise(key: jax.Array, params: Any, deviation: float) -> Any:
-    """`W + deviation * N(0, 1)` for each floating leaf with two or more axes. Biases stay as they are.
+    """`W + deviation * N(0, 1)` for each inexact leaf with two or more axes. Biases stay as they are.
 
     Take the gradient at the noisy weights and apply it to the clean ones, as `fit(weight_noise=)` does.
 
@@ -17,7 +17,7 @@ def add_weight_noise(key: jax.Array, params: Any, deviation: float) -> Any:
     """
 
     def perturb(leaf: jax.Array, key: jax.Array) -> jax.Array:
-        if jnp.ndim(leaf) < 2 or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        if jnp.ndim(leaf) < 2 or not jnp.issubdtype(leaf.dtype, jnp.inexact):
             return leaf
         return leaf + deviation * jax.random.normal(key, leaf.shape, leaf.dtype)
 

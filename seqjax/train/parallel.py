@@ -41,7 +41,7 @@ class OneDevice:
 
     def feed(self, read: Callable[[], Iterable[Any]]) -> Iterable[Any]:
         """The batches that `read` gives, as the step takes them."""
-        return read()
+        return map(_own_copy, read())
 
 
 class DataParallel(OneDevice):
@@ -84,7 +84,7 @@ class DataParallel(OneDevice):
         return from_arrays(to_arrays(tree), like=tree)
 
     def feed(self, read: Callable[[], Iterable[Any]]) -> Iterable[Any]:
-        return map(self._divided, read() if self.hosts.count == 1 else self._agreed(read))
+        return map(self._divided, super().feed(read) if self.hosts.count == 1 else self._agreed(read))
 
     def _divided(self, batch: Any) -> Any:
         """Splits the leaves that have the commonest first axis. Any choice gives the same result."""
@@ -104,7 +104,7 @@ class DataParallel(OneDevice):
         ahead: list[Any] = []
 
         def read_ahead() -> list[str]:
-            ahead[:] = (jax.tree.map(_own_copy, batch) for batch in itertools.islice(source, READ_AHEAD))
+            ahead[:] = map(_own_copy, itertools.islice(source, READ_AHEAD))
             return [self._outline(batch) for batch in ahead]
 
         for done in itertools.count(0, READ_AHEAD):
@@ -164,6 +164,6 @@ def _map_arrays(fun: Callable[[Any], Any], batch: Any) -> Any:
     return jax.tree.map(lambda a: fun(a) if np.ndim(a) else a, batch)
 
 
-def _own_copy(leaf: Any) -> Any:
-    """A reader may fill the same array again for its next batch."""
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+def _own_copy(batch: Any) -> Any:
+    """A reader may fill the same arrays again for its next batch, while a step is still to read them."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)

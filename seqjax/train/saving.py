@@ -1,27 +1,25 @@
-"""A trained model as one `.npz` file: its arrays, and a JSON header that says how to build it. No pickle."""
+"""A trained model as one `.npz` file: its arrays, and a JSON header that says how to build it."""
 
-import json
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from flax import nnx
 
-from seqjax.data import Vocabulary, replacing
+from seqjax.train.archives import read_archive, reporting_damage, write_archive
 from seqjax.train.arrays import from_arrays, to_arrays
+from seqjax.train.settings import decode_settings, encode_settings
 
 FORMAT_VERSION = 1
-HEADER = "seqjax.json"
 LEARNED = nnx.Not(nnx.RngState)  # random streams are no part of what a model has learned
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
 def save_model(path: str | Path, model: nnx.Module, settings: Mapping[str, Any]) -> None:
-    """Save `model`, with the keyword arguments that build it again: JSON values and vocabularies.
+    """Save `model`, with the keyword arguments that build it again: plain values and vocabularies.
+
+    A setting that would not load as it is, such as a set or an enum, is refused before anything is written.
 
     >>> import tempfile
     >>> settings = {"in_features": 2, "out_features": 3}
@@ -30,35 +28,19 @@ def save_model(path: str | Path, model: nnx.Module, settings: Mapping[str, Any])
     ...     load_model(f"{folder}/model.npz", nnx.Linear).kernel.shape
     (2, 3)
     """
-    vocabularies = {
-        name: {"tokens": value.tokens, "unknown": value.unknown}
-        for name, value in settings.items()
-        if isinstance(value, Vocabulary)
-    }
-    header = {
-        "format_version": FORMAT_VERSION,
-        "class": type(model).__name__,
-        "settings": {name: value for name, value in settings.items() if name not in vocabularies},
-        "vocabularies": vocabularies,
-    }
+    header = {"format_version": FORMAT_VERSION, "class": type(model).__name__, **encode_settings(settings)}
     try:
-        text = json.dumps(header)
-    except TypeError as error:
-        raise TypeError(
-            f"settings must be JSON values or vocabularies: {error}. Leave rngs out, and give types by name."
-        ) from error
-    arrays: dict[str, Any] = to_arrays(nnx.state(model, LEARNED))
-    arrays[HEADER] = np.frombuffer(text.encode(), np.uint8)
-    try:
-        with replacing(path) as file:
-            np.savez(file, **arrays)
+        write_archive(path, header, to_arrays(nnx.state(model, LEARNED)))
     except OSError as error:  # a failed write does not say to which file
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def load_model(path: str | Path, model_class: type[Model]) -> Model:
     """Build `model_class(**settings, rngs=...)` with the saved arrays, in evaluation mode."""
-    name, settings, arrays = _read(path)
+    fix = "Copy it again, or train anew."
+    header, arrays = read_archive(path, kind="model", version=FORMAT_VERSION, fix=fix)
+    with reporting_damage(path, "model", fix):
+        name, settings = header["class"], decode_settings(header)
     if name != model_class.__name__:
         raise ValueError(f"{path}: expected a saved {model_class.__name__}, got a {name}.")
     try:
@@ -70,28 +52,3 @@ def load_model(path: str | Path, model_class: type[Model]) -> Model:
         ) from error
     model.eval()
     return model
-
-
-def _read(path: str | Path) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
-    """The class name, settings and arrays. The archive's own checksums reveal damage."""
-    with open(path, "rb") as file:
-        try:
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            if member := archive.zip.testzip():  # type: ignore[union-attr]
-                raise ValueError(f"wrong checksum of {member}")
-            header = json.loads(archive[HEADER].tobytes())
-            version = header["format_version"]
-            if version <= FORMAT_VERSION:
-                vocabularies = {name: Vocabulary(**saved) for name, saved in header["vocabularies"].items()}
-                arrays = {name: archive[name] for name in archive.files if name != HEADER}
-                return header["class"], header["settings"] | vocabularies, arrays
-        except _DAMAGE as error:
-            raise ValueError(
-                f"{path} is damaged or is not a seqjax model ({error}). Copy it again, or train anew."
-            ) from error
-    raise ValueError(
-        f"{path} has format version {version}, and this seqjax reads up to {FORMAT_VERSION}. Upgrade seqjax."
-    )
-
-
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, KeyError, TypeError, ValueError
