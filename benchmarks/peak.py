@@ -6,7 +6,8 @@ import ctypes
 import jax
 
 from benchmarks.timing import seconds_of
-from seqjax.engine.backends.cpu import compiler, host, ir
+from seqjax.engine.backends.cpu import host, llvm
+from seqjax.engine.backends.cpu.runtime import compiler
 
 
 def peak_flops():
@@ -20,7 +21,7 @@ def _large_product(size=8192):
 
 def _multiply_adds_in_registers(repeats=5_000_000):
     """Independent chains of fused multiply-adds on every core, with no access to memory."""
-    target, threads, module = host.host_target(), host.thread_count(), ir.Module()
+    target, threads, module = host.host_target(), host.thread_count(), llvm.Module()
     with module.function("multiply_adds", "float*") as code:
         (data,) = code.parameters
         a, b = data.load(target.lanes), (data + 1).load(target.lanes)

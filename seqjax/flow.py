@@ -10,11 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqjax.cells.adapters import as_cell
+from seqjax.engine.reference import zeros_like
 from seqjax.sequence import scan
 from seqjax.sequence.axes import batch_for
 from seqjax.sequence.layout import Layout
 from seqjax.sequence.records import Direction
-from seqjax.sequence.reference import zeros_like
 from seqjax.sequence.types import Integers, PyTree, Step
 
 if TYPE_CHECKING:

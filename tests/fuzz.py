@@ -30,7 +30,7 @@ import random_steps
 from guard_pages import Guards
 from support import assert_close
 
-from seqjax.engine.backends.cpu import division, host
+from seqjax.engine.backends.cpu import host, settings
 
 CHOICES = random_steps.Choices(
     rows=[*range(1, 14), *range(1, 14), 23, 37, 47, 48, 49, 64, 97, 131],
@@ -50,11 +50,11 @@ CHOICES = random_steps.Choices(
 # Besides the measured constants, some that make even small cases split their rows, or else their columns.
 DIVISIONS = [
     {
-        name: getattr(division, name)
-        for name in ("WORK_FOR_A_THREAD", "CACHED_WEIGHTS", "WEIGHTS_FOR_A_MEMBER")
+        name: getattr(settings, name)
+        for name in ("CYCLES_FOR_A_THREAD", "CACHED_WEIGHTS", "WEIGHTS_FOR_A_MEMBER")
     },
-    {"WORK_FOR_A_THREAD": 1},
-    {"WORK_FOR_A_THREAD": 1, "CACHED_WEIGHTS": 1, "WEIGHTS_FOR_A_MEMBER": 1},
+    {"CYCLES_FOR_A_THREAD": 1},
+    {"CYCLES_FOR_A_THREAD": 1, "CACHED_WEIGHTS": 1, "WEIGHTS_FOR_A_MEMBER": 1},
 ]
 # For a precision of products: the tolerance, and the significant bits at which the oracle must be stable.
 PRECISIONS = {None: (2e-4, range(18, 25)), "BF16_BF16_F32": (3e-2, range(8, 12))}
@@ -69,7 +69,7 @@ def verdict(seed, guards):
     rng = random.Random(f"settings {seed}")
     os.environ["SEQJAX_ISA"] = rng.choice(list(host.available_targets()))
     os.environ["PJRT_NPROC"] = str(rng.choice([1, 2, 3, 4, 7]))
-    vars(division).update(DIVISIONS[0] | rng.choice(DIVISIONS))
+    vars(settings).update(DIVISIONS[0] | rng.choice(DIVISIONS))
     precision = "BF16_BF16_F32" if rng.random() < 0.1 else None
     wanted = rng.choice([(0, 1, 2, 3)] * 4 + [(0,), (1,), (2,), (0, 3)])
     also_plain = rng.random() < 0.1  # without residuals to save, the forward kernel is another

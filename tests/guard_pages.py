@@ -7,11 +7,10 @@ import ctypes
 import math
 import mmap
 
-from seqjax.engine.backends.cpu import compiler
-from seqjax.engine.backends.cpu.runtime import OFFSETS
+from seqjax.engine.backends.cpu.runtime import compiler
+from seqjax.engine.backends.cpu.runtime.launch import ITEM_SIZES, OFFSETS
 
 Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-BUFFER_TYPE, BOOL = 16, 1  # a field of `XLA_FFI_Buffer`; every other type that a kernel sees has four bytes
 SIZE_BEFORE_TABLE = 16  # in `XLA_FFI_Args` and `XLA_FFI_Rets`
 PAGE, GUARD = mmap.PAGESIZE, 1 << 20  # wide enough that a stray row of a matrix cannot leap over it
 mprotect = ctypes.CDLL(None).mprotect
@@ -28,7 +27,7 @@ def _buffers(frame, table):
     for index in range(_word(field - SIZE_BEFORE_TABLE).value):
         buffer = _word(_word(field).value + 8 * index).value
         rank, dims = (_word(buffer + OFFSETS[f"Buffer.{name}"]).value for name in ("rank", "dims"))
-        item = 1 if ctypes.c_int.from_address(buffer + BUFFER_TYPE).value == BOOL else 4
+        item = ITEM_SIZES.get(ctypes.c_int.from_address(buffer + OFFSETS["Buffer.dtype"]).value, 4)
         size = item * math.prod(_word(dims + 8 * axis).value for axis in range(rank))
         yield _word(buffer + OFFSETS["Buffer.data"]), size
 

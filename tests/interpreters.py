@@ -43,7 +43,7 @@ def through(back_end, fun, *args):
         if eqn.primitive.name != "seqjax_loop":
             return internals.bind(eqn, values)
         loops.append(loop := eqn.params["loop"])
-        return flat(back_end.run(loop, values[0], regroup(values[1:], loop.step.inputs)))
+        return flat(back_end.run(loop, values[0], regroup(values[1:], loop.inputs)))
 
     closed = jax.make_jaxpr(fun)(*args)
     results = jax.jit(lambda *leaves: jaxprs.call_closed(closed, leaves, ["jit"], bind))(

@@ -11,7 +11,7 @@ import numpy as np
 from support import kernels_and_loops, make_cell, noise
 
 import seqjax
-from seqjax.engine.backends.cpu import division
+from seqjax.engine.backends.cpu import settings
 
 CELL = make_cell("tanh", 3, 5)
 
@@ -41,7 +41,7 @@ def with_lax_scan(cell, xs):
 
 
 def calls():
-    division.WORK_FOR_A_THREAD = 1  # so that even this kernel starts a helper, which shares its job
+    settings.CYCLES_FOR_A_THREAD = 1  # so that even this kernel starts a helper, which shares its job
     run, xs = jax.jit(with_kernel), jax.device_put(noise(2, 2, 3))
     assert len(kernels_and_loops(run, CELL, xs)[0]) == 1
     print(growth(lambda _: run(CELL, xs), range(2000), range(100_000)))

@@ -16,11 +16,10 @@ from support import CELLS, assert_close, make_cell, noise
 
 import seqjax
 from seqjax.engine.backends import choice, pallas
-from seqjax.engine.backends.cpu import maths
 from seqjax.engine.backends.pallas import tpu
 from seqjax.engine.backends.pallas.gpu import call as gpu
 from seqjax.engine.backends.xla import scan
-from seqjax.engine.vectors import translate
+from seqjax.engine.ir import ops
 
 has_gpu_kernel = pytest.mark.skipif(jax.__version_info__ < gpu.OLDEST_JAX, reason="needs jax 0.11.2")
 PLATFORMS = [pytest.param("cuda", marks=has_gpu_kernel), "tpu"]
@@ -161,10 +160,10 @@ def test_every_pointwise_operation_lowers(platform, pretend):
     pretend(platform)
     fun = jax.value_and_grad(lambda xs: seqjax.scan(step, xs[:, 0], xs, implementation="fused")[1].sum())
     assert kernels_and_loops(platform, fun, noise(2, 3, 1000)) == (2, 0)
-    assert pallas.POINTWISE.keys() >= maths.POINTWISE.keys() == translate.POINTWISE
+    assert pallas.POINTWISE.keys() <= ops.PRIMITIVES
 
 
-@pytest.mark.parametrize("name", ["expm1", "log1p", "floor", "ceil", "sign"])
+@pytest.mark.parametrize("name", ["expm1", "log1p", "floor"])
 def test_the_functions_that_pallas_lacks(name):
     sizes = np.concatenate([np.geomspace(1e-30, 1e38, 500), np.linspace(0, 3, 1001), [np.inf, np.nan]])
     xs = np.concatenate([sizes, -sizes]).astype(np.float32)
@@ -195,7 +194,7 @@ def test_products_of_one_row_and_sums_of_products_are_one_exchange(monkeypatch, 
     """Flax's `LSTMCell` has a matrix for each gate."""
     pretend("tpu")
     stages = []
-    monkeypatch.setattr(tpu, "check", lambda step: stages.append(pallas.plan_recurrence(step).stages))
+    monkeypatch.setattr(tpu, "check", lambda loop, *_: stages.append(pallas.plan_recurrence(loop).stages))
     lowered("tpu", functools.partial(training, "fused"), nnx.LSTMCell(3, 7, rngs=nnx.Rngs(0)), noise(2, 3, 3))
     assert [(len(stage.row), len(stage.reads)) for (stage,) in stages[-2:]] == [(1, 4), (4, 1)]
 

@@ -63,10 +63,13 @@ def gru(**options):
             lambda: seqjax.scan(add, ZEROS, XS, implementation="cuda"),
             "implementation must be one of .* 'cuda'",
         ),
-        (lambda: seqjax.scan(lambda h, x: (jnp.sort(x), h), ZEROS, XS, implementation="fused"), "no `sort`"),
         (
-            lambda: seqjax.scan(add, ZEROS.astype(int), XS.astype(int), batch_ndim=1, implementation="fused"),
-            "int32",
+            lambda: seqjax.scan(lambda h, x: (jax.lax.lgamma(h), h), ZEROS, XS, implementation="fused"),
+            "no `lgamma`",
+        ),
+        (
+            lambda: seqjax.scan(lambda h, x: (h * h.astype("float16"), h), ZEROS, XS, implementation="fused"),
+            "no float16",
         ),
         (lambda: seqjax.scan(make_cell("gru", 3, 4), None, XS), r"inputs of 3 features, .* shape \(4,\)"),
         (lambda: seqjax.scan(make_cell("gru", 4, 5), ZEROS, XS), "a state of 5 features"),

@@ -11,20 +11,20 @@ FAULTY_WORKER = f"""
 import sys
 sys.path.insert(0, {str(pathlib.Path(__file__).parent)!r})
 import fuzz
-from seqjax.engine.backends.cpu import kernel, products
+from seqjax.engine.backends.cpu.codegen import gemm, kernel
 
 def touch(pointer):
     pointer.code.do(f"load volatile float, {{pointer}}")
 
 def read_before_an_operand(part):
-    touch(part.operands[part.program.operands.carry[0]].start + -1)
+    touch(part.externals[part.program.operands.carry[0]].start + -1)
 
 def read_past_the_scratch(part):
-    scratch = part.frame._results(*part.program[2:], index=1)
-    touch(scratch.data + scratch.dims[0] * scratch.dims[1] * scratch.dims[2])
+    scratch = part.frame.workspaces()
+    touch(scratch.data + scratch.dims[0] * scratch.dims[1])
 
 def multiply_wrongly(part):
-    products.Routine.multiply_add = lambda _, a, b, total: a * b * 1.002 + total
+    gemm.Routine.multiply_add = lambda _, a, b, total: a * b * 1.002 + total
 
 fault = [read_before_an_operand, read_past_the_scratch, multiply_wrongly][int(sys.argv[1]) - 1]
 emit = kernel._Part.emit

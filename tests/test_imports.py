@@ -13,7 +13,7 @@ LAYERS = [
     *("__main__", "tasks", "interop", "train", "data", "nn", "baselines", "heads", "decode"),
     *("testing", "flow", "sequence", "cells", "engine", "extras"),
 ]
-OPTIONAL = {"soundfile", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime"}
+OPTIONAL = {"av", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime"}
 
 
 def layers_imported(path):
@@ -41,7 +41,7 @@ def test_imports_point_down():
 def test_the_tasks_import_public_names_only():
     private = [
         (path.name, node.module, alias.name)
-        for path in PACKAGE.glob("tasks/*.py")
+        for path in PACKAGE.glob("tasks/**/*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.ImportFrom)
         and node.module.startswith("seqjax")

@@ -15,7 +15,10 @@ from flax import nnx
 from support import CELLS, assert_close, kernels_and_loops, make_cell, noise
 
 import seqjax
-from seqjax.engine.backends.cpu import call, compiler, host, kernel, runtime
+from seqjax.engine.backends.cpu import host, program
+from seqjax.engine.backends.cpu.codegen import kernel
+from seqjax.engine.backends.cpu.runtime import compiler, launch
+from seqjax.engine.loop.finalize import finalize
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -108,7 +111,7 @@ def test_the_default_leaves_a_step_or_two_with_large_weights_to_lax_scan():
 
 
 def test_new_batch_sizes_and_lengths_reuse_the_kernels():
-    cell = make_cell("lstm", 3, 5)
+    cell = make_cell("lstm", 3, 32)
     first, second = (kernels_and_loops(gradient(), cell, noise(*shape, 3)) for shape in [(1, 2), (37, 300)])
     assert first == second
 
@@ -136,7 +139,10 @@ def test_code_generation_for_every_target(target, multiply_add, foreign):
     loops = [eqn.params["loop"] for eqn in inner if eqn.primitive.name == "seqjax_loop"]
     assert len(loops) == 2
     for loop in loops:
-        text, (_, _, *routines) = kernel.emit(*call.planned(loop.step), loop.residuals, target)
+        lowered = program.lower(
+            finalize(loop.step).step, None, program.Layout(target.lanes, target.accumulators, False)
+        )
+        text, (_, _, *routines) = kernel.emit(lowered, loop.residuals, target)
         for module in [text, *routines]:
             assembly = compiler.assembly(module, target)
             assert multiply_add in assembly and foreign not in assembly
@@ -194,12 +200,12 @@ def test_any_number_of_parts_and_callers_gives_one_result(threads, monkeypatch):
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_offsets_match_the_header_of_xla():
     lines = ["#include <cstddef>", '#include "xla/ffi/api/c_api.h"']
-    for path, offset in runtime.OFFSETS.items():
+    for path, offset in launch.OFFSETS.items():
         struct, field = path.split(".", 1)
         lines.append(f"static_assert(offsetof(XLA_FFI_{struct}, {field}) == {offset});")
     lines.append(
         "static_assert(XLA_FFI_API_MAJOR == {major} && XLA_FFI_API_MINOR >= {minor});".format(
-            **runtime.API_VERSION
+            **launch.API_VERSION
         )
     )
     command = ["c++", "-std=c++17", "-fsyntax-only", "-I", jax.ffi.include_dir(), "-x", "c++", "-"]
@@ -207,7 +213,7 @@ def test_offsets_match_the_header_of_xla():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("inputs", "hidden"), [(2, 2), (33, 46), (128, 80)])
+@pytest.mark.parametrize(("inputs", "hidden"), [(2, 8), (33, 46), (128, 80)])
 def test_bfloat16_products_are_a_choice(inputs, hidden):
     cell, xs, lengths = make_cell("lstm", inputs, hidden), noise(5, 9, inputs), [9, 4, 0, 7, 1]
     expected = gradient("scan", lengths=lengths)(cell, xs)

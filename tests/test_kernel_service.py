@@ -15,7 +15,7 @@ import pytest
 from support import assert_close, noise
 
 import seqjax
-from seqjax.engine.backends.cpu import division
+from seqjax.engine.backends.cpu import settings
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures memory through glibc")
 
@@ -24,10 +24,10 @@ needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="meas
 def test_threads_compile_and_call_at_once(shared, monkeypatch):
     """Each has its own data, and pairs race to compile the same new kernel while the others run theirs."""
     monkeypatch.setenv("PJRT_NPROC", "3")
-    monkeypatch.setattr(division, "WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(settings, "CYCLES_FOR_A_THREAD", 1)
     if shared == "columns":
-        monkeypatch.setattr(division, "CACHED_WEIGHTS", 1)
-        monkeypatch.setattr(division, "WEIGHTS_FOR_A_MEMBER", 1)
+        monkeypatch.setattr(settings, "CACHED_WEIGHTS", 1)
+        monkeypatch.setattr(settings, "WEIGHTS_FOR_A_MEMBER", 1)
     start = threading.Barrier(8)
 
     def work(thread):

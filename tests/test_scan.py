@@ -153,11 +153,11 @@ def test_functions_that_differ_only_in_a_custom_derivative(implementation):
 @pytest.mark.usefixtures("on_cpu")
 def test_explain_and_the_default_choice(monkeypatch):
     cell, xs = make_cell("gru", 2, 3), jnp.ones((4, 5, 2))
-    sorts = lambda h, x: (jnp.sort(h + x), h)  # noqa: E731
+    mixes = lambda h, x: (jnp.convolve(h, x, "same"), h)  # noqa: E731
     assert seqjax.explain(cell, None, xs).startswith("fused")
-    assert seqjax.explain(sorts, jnp.ones((4, 2)), xs) == "scan: the kernel has no `sort` on f32[2]"
-    with jax.enable_x64():
-        assert "float64" in seqjax.explain(cell, None, xs.astype(jnp.float64))
+    assert seqjax.explain(mixes, jnp.ones((4, 2)), xs).startswith(
+        "scan: the kernel has no `conv_general_dilated`"
+    )
     monkeypatch.setenv("SEQJAX_IMPLEMENTATION", "xla")
     assert seqjax.explain(cell, None, xs).startswith("xla")
     assert seqjax.explain(cell, None, xs, implementation="scan").startswith("scan")

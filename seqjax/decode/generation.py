@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from seqjax.decode.tokens import check_count, sample_token
 from seqjax.engine.internals import is_tracer
+from seqjax.engine.reference import where, zeros_like
 from seqjax.sequence.layout import find_layout
-from seqjax.sequence.reference import where, zeros_like
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 

@@ -2,7 +2,8 @@
 
 from seqjax.engine.backends.choice import Choice, default_platform
 from seqjax.engine.loop.contract import KernelUse
-from seqjax.engine.route import can_share_a_loop, choose, has_ordinary_arrays, report, scan
+from seqjax.engine.reports import report
+from seqjax.engine.route import can_share_a_loop, choose, has_ordinary_arrays, scan
 from seqjax.engine.tracing import jaxprs
 from seqjax.engine.tracing.closure import Closure, Code, close
 from seqjax.engine.tracing.moving import can_move, moved

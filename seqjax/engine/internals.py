@@ -1,11 +1,13 @@
 """The semi-private JAX names that seqjax stands on. A new JAX release should break this file alone."""
 
+import linecache
+import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
-from jax._src import config, core, util
+from jax._src import config, core, source_info_util, util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params, mapped_aval
 from jax.extend.core import JaxprEqn as Equation
 from jax.interpreters import ad, batching, mlir
@@ -40,9 +42,36 @@ def called_jaxpr(eqn: Equation) -> Any:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
-def without_values(closed: Any) -> Jaxpr:
-    """The code alone. From jax 0.11 a jaxpr holds its constants, which a cache would keep alive."""
-    return ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
+def rebuilt(jaxpr: Jaxpr, constvars: Sequence[Var], **changes: Any) -> Jaxpr:
+    """A changed jaxpr, as code alone. From jax 0.11 a jaxpr holds its constants, which a cache would keep."""
+    return ClosedJaxpr(jaxpr.replace(constvars=list(constvars), **changes), [None] * len(constvars)).jaxpr
+
+
+def scan_operand_counts(eqn: Equation) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many of the next are its carry."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()  # from jax 0.11
+    return len(consts), len(carry)
+
+
+def is_from_jax(jaxpr: Any) -> bool:
+    """Whether a jaxpr is the body of one of JAX's own functions, such as `jnp.where`."""
+    return os.path.dirname(jax.__file__) in getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info
+
+
+def at_source_of(eqn: Equation) -> AbstractContextManager[Any]:
+    """Equations that are traced in this context point to the same line of source."""
+    return source_info_util.user_context(eqn.source_info.traceback)
+
+
+def source_line(eqn: Equation) -> tuple[str, str] | None:
+    """The file and line that an equation was traced from, and the text there."""
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    if frame is None:
+        return None
+    text = linecache.getline(frame.file_name, frame.start_line)
+    return f"{os.path.basename(frame.file_name)}:{frame.start_line}", text.strip()
 
 
 def custom_jvp_rule(eqn: Equation) -> tuple[Jaxpr, Sequence[Any]]:

@@ -1,104 +1,157 @@
-"""The way into the engine: which steps it serves, and how closures become operands of its primitive."""
+"""The route from a traced step to the primitive: normalise, partition, choose a back end, and bind."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import internals, primitive
+from seqjax.engine import internals, outside, primitive
 from seqjax.engine.backends import choice
 from seqjax.engine.backends.choice import Choice
+from seqjax.engine.internals import Equation
+from seqjax.engine.ir import equations
+from seqjax.engine.loop import complex_pairs
+from seqjax.engine.loop.batching import TRACK_AXES
 from seqjax.engine.loop.contract import KernelUse, Loop
-from seqjax.engine.loop.step import (
-    Inputs,
-    Outputs,
-    Step,
-    Unsupported,
-    as_matrix_product,
-    avals,
-    describe,
-    flat,
-    hoist,
-    trace,
-)
-from seqjax.engine.tracing import jaxprs
-from seqjax.engine.tracing.closure import Closure, Code
+from seqjax.engine.loop.finalize import CUSTOM_CALLS
+from seqjax.engine.loop.normalise import normalise
+from seqjax.engine.loop.partition import Invariant, Partition, hoist, is_large_lookup, partition
+from seqjax.engine.loop.refusals import Unsupported, describe, refusal
+from seqjax.engine.loop.step import Inputs, Outputs, Step, flat, types_of
+from seqjax.engine.tracing import custom_rules, jaxprs
+from seqjax.engine.tracing.closure import Closure, Code, PyTree
 
 MOST_WEIGHTS_TO_COPY = 1_000_000  # on a CPU, one direction with more than this keeps the cores busy alone
 
 
-@functools.lru_cache(1024)
-def _stage(code: Code, carry: int, context: int) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
-    """The step of a closure `(carry, x, context) -> (carry, y)`, given how many leaves those two have."""
-    jaxpr = code.jaxpr
-    arguments = avals(jaxpr.invars)
-    first_context = len(arguments) - context
-    types = Inputs(
-        avals(jaxpr.constvars), arguments[first_context:], arguments[:carry], arguments[carry:first_context]
+class Staged(NamedTuple):
+    """A step at each stage of the route.
+
+    Attributes:
+        traced: the closure's equations, with their variables in groups.
+        invariant: from its shared operands to those of `normalised`.
+        normalised: the rest, as a straight line.
+        real: that with its complex values split.
+    """
+
+    traced: Step
+    invariant: Invariant
+    normalised: Step
+    real: Step
+    parts: Partition
+
+
+class Leaves(NamedTuple):
+    """How many arrays the carry and the context have, among the arguments `(carry, x, context)`."""
+
+    carry: int
+    context: int
+
+
+def count_leaves(carry: PyTree, context: PyTree) -> Leaves:
+    return Leaves(len(jax.tree.leaves(carry)), len(jax.tree.leaves(context)))
+
+
+def stage(code: Code, leaves: Leaves, platform: str | None) -> Staged:
+    """Takes a step as far as the primitive. `platform` is that of the kernel, if one may run."""
+    jaxpr, first_context = code.jaxpr, len(code.jaxpr.invars) - leaves.context
+    arguments, results = jaxpr.invars, jaxpr.outvars
+    inputs = Inputs(
+        jaxpr.constvars,
+        arguments[first_context:],
+        arguments[: leaves.carry],
+        arguments[leaves.carry : first_context],
+    )
+    traced = Step(jaxpr.eqns, inputs, Outputs(results[: leaves.carry], results[leaves.carry :], []), {})
+    invariant, normalised = hoist(normalise(traced), stays=custom_rules.has_nonlinear_vjp)
+    real = complex_pairs.in_pairs(normalised)
+    kernel = choice.KERNELS.get(platform or "")
+
+    def serves(eqn: Equation) -> bool:
+        is_served = kernel is None or kernel.serves(eqn)
+        return is_served and not _is_control_flow(eqn) and not is_large_lookup(real, eqn)
+
+    holds = equations.holds if kernel else lambda aval: True
+    return Staged(traced, invariant, normalised, real, partition(real, serves, holds))
+
+
+_cached_stage = internals.cache(stage)
+
+
+def _is_control_flow(eqn: Equation) -> bool:
+    return (
+        eqn.primitive.name not in CUSTOM_CALLS
+        and any(internals.jaxprs_in_params(eqn.params))
+        and not eqn.primitive.name.startswith("scatter")
     )
 
-    def fun(values: Inputs) -> Outputs:
-        out = jaxprs.call(jaxpr, [*values.shared, *values.carry, *values.xs, *values.context], inline=["jit"])
-        return Outputs(out[:carry], out[carry:], [])
 
-    step = trace(fun, types)
-    recompute = any(eqn.primitive.name == internals.CHECKPOINT for eqn in step.eqns)
-    step, prepare = hoist(trace(step, types, inline=["jit", internals.CHECKPOINT]) if recompute else step)
-    return dataclasses.replace(step, recompute=recompute), prepare
+def kernel_use(implementation: str | None) -> KernelUse:
+    return "if faster" if implementation is None else "always" if implementation == "fused" else "never"
 
 
-def _staged(step: Closure, carry: Any, context: Any) -> tuple[Step, Callable[[Sequence[Any]], list[Any]]]:
-    return _stage(step.code, len(jax.tree.leaves(carry)), len(jax.tree.leaves(context)))
+def _platform(kernel: KernelUse) -> str | None:
+    return None if kernel == "never" else choice.default_platform()
 
 
-def has_ordinary_arrays(tree: Any) -> bool:
+def loop_of(
+    staged: Staged, kernel: KernelUse, reverse: tuple[bool, ...] = (False,), ragged: bool = False
+) -> Loop:
+    return Loop(staged.parts.loop, reverse, ragged, kernel, may_replay=_platform(kernel) == "cpu")
+
+
+def has_ordinary_arrays(tree: PyTree) -> bool:
     """Whether no array is empty or of symbolic shape. Those are left to `lax.scan`."""
     return all(isinstance(n, int) and n for a in jax.tree.leaves(tree) for n in jax.typeof(a).shape)
 
 
-def _check(step: Closure, carry: Any, xs: Any, context: Any) -> None:
-    """Raises `Unsupported` unless the engine can run this step on these operands. `carry` may be types."""
-    if not has_ordinary_arrays((step, xs, context)):
-        raise Unsupported("an operand is empty or has a symbolic shape")
-    if step.code.jaxpr.effects:
-        raise Unsupported("the step has side effects or collectives")
-    staged, _ = _staged(step, carry, context)
-    if not all(aval.size for aval in avals(flat(staged.outputs))):
+def _check(staged: Staged) -> None:
+    """Raises `Unsupported` for what no back end may be given."""
+    step = staged.real
+    if not all(aval.size for aval in jaxprs.avals(flat(step.outputs))):
         raise Unsupported("the carry or an output is empty")
-    if len({internals.varying_axes([aval]) for aval in avals(flat(staged.inputs))}) > 1:
+    if len({internals.varying_axes([aval]) for aval in jaxprs.avals(flat(step.inputs))}) > 1:
         raise Unsupported("a value that the step closes over varies over other mesh axes than its inputs")
-    for eqn in staged.eqns:
-        if eqn.primitive.name != "custom_jvp_call" and any(internals.jaxprs_in_params(eqn.params)):
-            raise Unsupported(f"the step contains `{eqn.primitive.name}`")
-        # The gradient of such an operand would be held in full for every row and step.
-        by_row = [atom for atom in [*eqn.invars, *eqn.outvars] if not staged.is_shared(atom)]
-        largest = max(aval.size for aval in avals(by_row))
-        if any(aval.size > largest for aval in avals(eqn.invars)) and not as_matrix_product(staged, eqn):
-            raise Unsupported(f"{describe(eqn)} reads a large shared array, and is no vector-matrix product")
+    for eqn in step.eqns:
+        if step.is_shared(eqn.outvars[0]) and eqn.primitive.name == custom_rules.CUSTOM_VJP:
+            raise refusal(eqn, "a `custom_vjp` of the weights alone must see the summed gradient of all rows")
+        if custom_rules.has_effects_in_vjp(eqn):
+            raise Unsupported("the backward rule of a `custom_vjp` has side effects")
+        if eqn.primitive.name == "random_bits" and "rbg" in str(jaxprs.avals(eqn.invars)[0].dtype):
+            raise Unsupported("what an `rbg` key draws depends on how its rows are batched")
+    for eqn in filter(_is_control_flow, staged.parts.loop.eqns):
+        raise refusal(eqn, f"the recurrence holds {describe(eqn)}")
+
+
+def decide(staged: Staged, shape: tuple[int, int], kernel: KernelUse) -> Choice:
+    try:
+        _check(staged)
+    except Unsupported as why:
+        return Choice("scan", str(why))
+    return choice.choose(loop_of(staged, kernel), *shape, choice.default_platform())
 
 
 def choose(
-    step: Closure, carry: Any, xs: Any, context: Any, shape: tuple[int, int], name: str | None
+    step: Closure, carry: PyTree, xs: PyTree, context: PyTree, shape: tuple[int, int], name: str | None
 ) -> Choice:
     """How to run a step on `shape`, (rows, steps), given the `name` of the implementation asked for."""
     if name == "scan":
         return Choice("scan", "as requested")
-    try:
-        _check(step, carry, xs, context)
-    except Unsupported as why:
-        return Choice("scan", str(why))
-    return choice.choose(_staged(step, carry, context)[0], *shape, name)
-
-
-def report(
-    step: Closure, carry: Any, xs: Any, context: Any, shape: tuple[int, int], name: str | None, stages: bool
-) -> list[str]:
-    """What there is to say of a step beyond the `Choice`: with `stages`, its equations."""
-    return [str(step.code.jaxpr)] if stages else []
+    if not has_ordinary_arrays((step, xs, context)):
+        return Choice("scan", "an operand is empty or has a symbolic shape")
+    if step.code.jaxpr.effects:
+        return Choice("scan", "the step has side effects or collectives")
+    kernel = kernel_use(name)
+    question = step.code, count_leaves(carry, context), _platform(kernel)
+    staged = _cached_stage(*question)
+    found = decide(staged, shape, kernel)
+    if found.implementation != "fused" and staged.traced.eqns is not step.code.jaxpr.eqns:
+        return decide(
+            stage(*question), shape, kernel
+        )  # the cached step is equal, but from other lines of source
+    return found
 
 
 def can_share_a_loop(steps: Sequence[Closure]) -> bool:
@@ -110,33 +163,44 @@ def can_share_a_loop(steps: Sequence[Closure]) -> bool:
 
 def scan(
     steps: Sequence[Closure],
-    carries: Sequence[Any],
-    xs: Sequence[Any],
+    carries: Sequence[PyTree],
+    xs: Sequence[PyTree],
     mask: Array | None,
-    context: Any,
+    context: PyTree,
     reverse: tuple[bool, ...],
     kernel: KernelUse,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Runs closures of one code side by side, each as a track with its own carry, inputs and direction.
 
     Operands are pytrees of `[rows, time, ...]` or `[rows, ...]`. Returns the final carries as
     `[rows, tracks, ...]` and the outputs as `[rows, time, tracks, ...]`.
     """
-    step, prepare = _staged(steps[0], carries[0], context)
+    staged = _cached_stage(steps[0].code, count_leaves(carries[0], context), _platform(kernel))
+    first = jax.tree.leaves(xs[0])[0]
+    real = jnp.ones(first.shape[:2], bool) if mask is None else mask
+    real = internals.vary(real, internals.varying_axes([jax.typeof(first)]))
+    tracks = []
+    for closure, carry, inputs, backward in zip(steps, carries, xs, reverse, strict=True):
+        operands = Inputs(staged.invariant(closure.consts), *map(jax.tree.leaves, (context, carry, inputs)))
+        split = Inputs(*map(complex_pairs.split, operands))
+        tracks.append(outside.Track(staged.real, staged.parts, split, mask, real, backward))
 
-    def side_by_side(trees: Sequence[Any], axis: int) -> list[Array]:
-        return [jnp.stack(leaves, axis) for leaves in zip(*map(jax.tree.leaves, trees), strict=True)]
-
-    def by_step(leaves: Sequence[Array]) -> Array:
-        return jnp.stack(leaves[:1] if all(leaf is leaves[0] for leaf in leaves) else leaves, 2)
-
-    inputs = Inputs(
-        shared=side_by_side([prepare(closure.consts) for closure in steps], 0),
-        context=side_by_side([context] * len(steps), 1),
-        carry=side_by_side(carries, 1),
-        xs=[by_step(leaves) for leaves in zip(*map(jax.tree.leaves, xs), strict=True)],
+    loop = loop_of(staged, kernel, reverse, ragged=mask is not None)
+    by_track = zip(*(track.operands_of_loop() for track in tracks), strict=True)
+    operands = Inputs(*map(_side_by_side, Inputs._fields, by_track))
+    results = (
+        primitive.run(loop, real[..., None], operands) if flat(loop.step.outputs) else Outputs([], [], [])
     )
-    real = jnp.ones(inputs.xs[0].shape[:2], bool) if mask is None else mask
-    real = internals.vary(real, internals.varying_axes([jax.typeof(inputs.xs[0])]))
-    loop = Loop(step, reverse, ragged=mask is not None, kernel=kernel)
-    return steps[0].code.out_tree.unflatten(flat(primitive.run(loop, real[..., None], inputs)))
+    outputs = outside.finish(tracks, results)
+    joined = map(complex_pairs.join, outputs, types_of(staged.normalised.outputs))
+    return steps[0].code.out_tree.unflatten(flat(joined))
+
+
+def _side_by_side(group: str, by_track: Sequence[Sequence[Array]]) -> list[Array]:
+    """Stacks each of a group's operands along the axis of tracks. Inputs that all share are kept once."""
+
+    def stacked(arrays: Sequence[Array]) -> Array:
+        is_common = group == "xs" and all(a is arrays[0] for a in arrays)
+        return jnp.stack(arrays[:1] if is_common else arrays, TRACK_AXES[group])
+
+    return [stacked(arrays) for arrays in zip(*by_track, strict=True)]

@@ -12,11 +12,10 @@ from jax.typing import ArrayLike
 from seqjax import engine
 from seqjax.cells.base import STATIC
 from seqjax.cells.linear import LinearCell
-from seqjax.engine import Choice, Closure, close, internals
-from seqjax.sequence import reference
+from seqjax.engine import Choice, Closure, close, internals, reference
+from seqjax.engine.reference import where, zeros_like
 from seqjax.sequence.carries import restructured
 from seqjax.sequence.layout import Layout, Marks
-from seqjax.sequence.reference import where, zeros_like
 from seqjax.sequence.types import PyTree, Step, Tree, Types
 
 

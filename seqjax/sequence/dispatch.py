@@ -12,8 +12,8 @@ from jax import Array
 
 from seqjax import engine
 from seqjax.cells.compiling import is_built_in
-from seqjax.engine import Closure
-from seqjax.sequence import associative, chunks, decisions, reference, sharding, tracing, wrappers
+from seqjax.engine import Closure, reference
+from seqjax.sequence import associative, chunks, decisions, sharding, tracing, wrappers
 from seqjax.sequence.decisions import Decision
 from seqjax.sequence.layout import Marks
 from seqjax.sequence.records import Batch, Direction, Options, Outputs, Results

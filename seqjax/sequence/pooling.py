@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from seqjax.engine.reference import first_flagged, where
 from seqjax.sequence.layout import Layout, find_layout
-from seqjax.sequence.reference import first_flagged, where
 from seqjax.sequence.types import Integers
 
 MODES = ("final", "mean", "max")

@@ -11,6 +11,7 @@ import numpy as np
 
 from seqjax.cells.adapters import as_cell
 from seqjax.cells.dropout import Noise
+from seqjax.engine.reference import where, zeros_like
 from seqjax.sequence.api import bidirectional, both_directions, scan
 from seqjax.sequence.axes import Axes, batch_for, layout_for
 from seqjax.sequence.carries import at_least_float32
@@ -18,7 +19,6 @@ from seqjax.sequence.layout import Layout, as_array
 from seqjax.sequence.merging import Merge
 from seqjax.sequence.noise import with_noise
 from seqjax.sequence.records import Batch, Direction
-from seqjax.sequence.reference import where, zeros_like
 from seqjax.sequence.types import Integers, PyTree, Step
 
 Layer = Step | tuple[Step, Step]

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqjax.engine import Closure, close
+from seqjax.engine import Closure, close, reference
 from seqjax.engine.internals import Aval
-from seqjax.sequence import reference, sharding
+from seqjax.sequence import sharding
 from seqjax.sequence.associative import Linear
 from seqjax.sequence.carries import cast, restructured
 from seqjax.sequence.layout import Layout, Marks

@@ -1,11 +1,7 @@
-"""Which back end runs a loop on which platform.
+"""Which back end runs a loop on which platform."""
 
-A kernel is a module with three functions: `check(step)` raises `Unsupported` for a step that it cannot serve,
-`is_faster(step, rows, steps)` says where it is the default, and `run` implements `Loop`.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax import Array
@@ -13,10 +9,31 @@ from jax import Array
 from seqjax.engine import internals
 from seqjax.engine.backends import cpu, xla
 from seqjax.engine.backends.pallas import gpu, tpu
-from seqjax.engine.loop.contract import Loop
-from seqjax.engine.loop.step import Inputs, Outputs, Step, Unsupported
+from seqjax.engine.internals import Equation
+from seqjax.engine.loop.contract import Loop, Run
+from seqjax.engine.loop.refusals import Unsupported
+from seqjax.engine.loop.step import Inputs, Outputs
 
-KERNELS: dict[str, Any] = {"cpu": cpu, "cuda": gpu, "tpu": tpu}
+
+class Kernel(Protocol):
+    """A module with these functions."""
+
+    def serves(self, eqn: Equation) -> bool:
+        """Whether the equation may stay in the loop. If not, it is moved out where that is possible."""
+
+    def check(self, loop: Loop, rows: int, steps: int) -> None:
+        """Raises `Unsupported` for a loop that it cannot run."""
+
+    def is_faster(self, loop: Loop, rows: int, steps: int) -> bool:
+        """Whether it should be the default."""
+
+    def listing(self, loop: Loop, rows: int, steps: int) -> list[str]:
+        """What it would run, for `explain`."""
+
+    def run(self, loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]: ...
+
+
+KERNELS: dict[str, Kernel] = {"cpu": cpu, "cuda": gpu, "tpu": tpu}
 
 
 class Choice(NamedTuple):
@@ -38,40 +55,44 @@ def default_platform() -> str:
     return "cuda" if is_nvidia else device.platform
 
 
-def choose(step: Step, rows: int, steps: int, implementation: str | None) -> Choice:
-    """The fastest way to run a step on the default device, as far as `implementation` allows."""
-    if implementation == "xla":
-        return Choice("xla", "as requested")
-    platform = default_platform()
-    fallback = "scan" if platform == "cpu" else "xla"  # on a CPU, hoisting products costs more than it saves
-    if platform not in KERNELS:
-        return Choice(fallback, f"there is no kernel for {platform}")
+def choose(loop: Loop, rows: int, steps: int, platform: str) -> Choice:
+    """The fastest way to run a loop, as far as `loop.kernel` allows."""
+    reason = "as requested" if loop.kernel == "never" else _why_not_the_kernel(loop, rows, steps, platform)
+    if reason is None:
+        return Choice("fused", f"the {platform} kernel serves this step")
+    if platform == "cpu" and loop.kernel != "never":  # there, hoisting products costs more than it saves
+        return Choice("scan", reason)
     try:
-        KERNELS[platform].check(step)
+        xla.check(loop.step)
     except Unsupported as why:
-        return Choice(fallback, str(why))
-    if implementation is None and not KERNELS[platform].is_faster(step, rows, steps):
-        return Choice(
-            fallback, f"the {platform} kernel has not been measured faster on this device at this size"
-        )
-    return Choice("fused", f"the {platform} kernel serves this step")
+        return Choice("scan", str(why))
+    return Choice("xla", reason)
 
 
-def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Callable[[Loop, Array, Inputs], Outputs]:
+def _why_not_the_kernel(loop: Loop, rows: int, steps: int, platform: str) -> str | None:
+    if platform not in KERNELS:
+        return f"there is no kernel for {platform}"
+    try:
+        KERNELS[platform].check(loop, rows, steps)
+    except Unsupported as why:
+        return str(why)
+    if loop.kernel == "if faster" and not KERNELS[platform].is_faster(loop, rows, steps):
+        return f"the {platform} kernel has not been measured faster on this device at this size"
+    return None
+
+
+def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Run:
     """The back end for the platform and the sizes that a program is really compiled for.
 
     They differ from those that `choose` saw under `vmap`, or if the operands are not on the default device.
+    A derivative may also use an operation, or take room, that its function did not.
     """
     rows, steps, _ = ctx.avals_in[0].shape
     is_empty = not rows * steps * loop.tracks
     if platform is None or loop.kernel == "never" or internals.needs_portable_code(ctx) or is_empty:
         return xla.run
-    kernel = KERNELS[platform]
-    try:
-        kernel.check(loop.step)
-    except Unsupported:  # a derivative may use an operation, or take room, that its function did not
-        return xla.run
-    if loop.kernel == "always" or platform == "cpu":  # on a CPU, `choose` has weighed it against `lax.scan`
-        return kernel.run
-    pairs_of_tracks = -(-loop.tracks // 2)  # `is_faster` allows for two directions
-    return kernel.run if kernel.is_faster(loop.step, rows * pairs_of_tracks, steps) else xla.run
+    if (
+        platform == "cpu"
+    ):  # `choose` has weighed the kernel against `lax.scan`, which the portable loop trails
+        loop = dataclasses.replace(loop, kernel="always")
+    return KERNELS[platform].run if _why_not_the_kernel(loop, rows, steps, platform) is None else xla.run

@@ -1,16 +1,27 @@
 """What the loop primitive computes. Every back end implements this contract."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
 
-import jax
 from jax import Array
 
-from seqjax.engine.loop.step import Inputs, Step, hoist, trace
+from seqjax.engine.internals import Var
+from seqjax.engine.loop.step import Inputs, Outputs, Step, halves, joined
 
+T = TypeVar("T")
 KernelUse = Literal["never", "if faster", "always"]
+
+
+class Replay(NamedTuple):
+    """A second step over the same mask, whose ys are the first xs of a loop's own step.
+
+    It is the forward pass that a derivative reads, when its states are too large to save. The CPU kernel
+    keeps them for one block of steps at a time; any other back end runs the two loops one after the other.
+    """
+
+    step: Step
+    opposite: bool  # whether it runs against the direction of the loop's own step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +42,7 @@ class Loop:
         ragged: whether the mask can be False anywhere.
         kernel: when to run the device's kernel, where it can serve the step.
         residuals: how many of the last ys are read only by loops with this mask, and so need no zeros.
+        may_replay: whether its derivative may replay it, which pays only on a kernel that holds blocks.
     """
 
     step: Step
@@ -38,25 +50,39 @@ class Loop:
     ragged: bool
     kernel: KernelUse
     residuals: int = 0
+    may_replay: bool = False
+    replay: Replay | None = None
 
     @property
     def tracks(self) -> int:
         return len(self.reverse)
 
+    @property
+    def replayed(self) -> int:
+        """How many of the step's first xs come from the replay, and so are not operands."""
+        return 0 if self.replay is None else len(self.replay.step.outputs.ys)
 
-@functools.lru_cache(1024)
-def finalize(step: Step) -> tuple[Step, Callable[[Sequence[Array], int], list[Array]]]:
-    """Readies a step for a back end, once no more derivatives will be taken.
+    @property
+    def own_inputs(self) -> Inputs[Var]:
+        return self.step.inputs._replace(xs=self.step.inputs.xs[self.replayed :])
 
-    Returns the step with no calls or invariant work left in it, and a function from the loop's shared
-    operands and its number of tracks to the shared operands of that step.
-    """
-    if any(eqn.primitive.name == "custom_jvp_call" for eqn in step.eqns):
-        types = Inputs(*([var.aval for var in group] for group in step.inputs))
-        step = trace(step, types, inline=("jit", "custom_jvp_call"))
-    step, prepare = hoist(step)
+    @property
+    def inputs(self) -> Inputs[Var]:
+        """The variable of each operand. In each group, the step's come before the replay's."""
+        return self.own_inputs if self.replay is None else joined(self.own_inputs, self.replay.step.inputs)
 
-    def prepare_tracks(shared: Sequence[Array], tracks: int) -> Any:
-        return jax.vmap(prepare, axis_size=tracks)(shared)
+    def own_and_replayed(self, operands: Inputs[T]) -> tuple[Inputs[T], Inputs[T]]:
+        return halves(operands, self.own_inputs)
 
-    return step, prepare_tracks
+
+Run = Callable[[Loop, Array, Inputs[Array]], Outputs[Array]]  # on a mask and operands
+
+
+def run_replay_first(run: Run, loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+    """Implements a loop with a replay, given a way to run loops that have none."""
+    assert loop.replay is not None
+    own, replayed = loop.own_and_replayed(operands)
+    plain = dataclasses.replace(loop, replay=None)
+    reverse = tuple(flag != loop.replay.opposite for flag in loop.reverse)
+    first = dataclasses.replace(plain, step=loop.replay.step, reverse=reverse, residuals=loop.replayed)
+    return run(plain, mask, own._replace(xs=[*run(first, mask, replayed).ys, *own.xs]))

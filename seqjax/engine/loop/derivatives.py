@@ -1,82 +1,137 @@
 """The JVP and the transpose of a step, which are steps again. JAX differentiates; this file rearranges."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from seqjax.engine.internals import Atom, Var
-from seqjax.engine.loop.residuals import choose_residuals
-from seqjax.engine.loop.step import Inputs, Outputs, Step, avals, flat, only, regroup, trace
+from seqjax.engine import internals
+from seqjax.engine.internals import Atom, Equation, Var
+from seqjax.engine.loop import residuals
+from seqjax.engine.loop.residuals import byte_count, choose_residuals
+from seqjax.engine.loop.step import (
+    Inputs,
+    Outputs,
+    Step,
+    flat,
+    halves,
+    joined,
+    only,
+    regroup,
+    trace,
+    types_of,
+)
 from seqjax.engine.tracing import jaxprs
+from seqjax.engine.tracing.jaxprs import avals
+
+T = TypeVar("T")
+FEWEST_BYTES_TO_REPLAY = 1024  # of one step's residuals
+OPERATIONS_FOR_A_BYTE = 8  # that take as long as writing a byte to fresh memory and reading it back
 
 
 def is_differentiable(atom: Atom) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
-def _joined(first: Any, second: Any) -> Any:
-    return type(first)(*([*a, *b] for a, b in zip(first, second, strict=True)))
-
-
-def _halves(groups: Any, first_like: Any) -> tuple[Any, Any]:
-    """Undoes `_joined`."""
-    pairs = [(group[: len(like)], group[len(like) :]) for group, like in zip(groups, first_like, strict=True)]
-    return type(groups)(*(a for a, _ in pairs)), type(groups)(*(b for _, b in pairs))
-
-
-def _merged(values: Sequence[Any], chosen: Sequence[bool], replacements: Sequence[Any]) -> list[Any]:
+def _merged(values: Sequence[T], chosen: Sequence[bool], replacements: Sequence[T]) -> list[T]:
     source = iter(replacements)
     return [next(source) if replace else value for value, replace in zip(values, chosen, strict=True)]
 
 
 class Linearized(NamedTuple):
-    forward: Step  # the original step, with residuals after its own ys
-    tangent: Step  # linear in the tangents; it reads the forward step's inputs and ys by their variables
-    tangent_inputs: list[Var]  # one for each perturbed input
-    has_tangent: list[bool]  # for each original output
+    """A step's JVP as two loops. All three steps name the values that they share by the same variables.
+
+    Attributes:
+        forward: the original step, with any saved residuals after its own ys.
+        tangent: linear in the tangents. Its first xs are the residuals.
+        replay: if the residuals are not saved, the step that makes them again.
+        tangent_inputs: one for each perturbed input.
+        has_tangent: for each original output.
+    """
+
+    forward: Step
+    tangent: Step
+    replay: Step | None
+    tangent_inputs: list[Var]
+    has_tangent: list[bool]
 
 
-@functools.lru_cache(1024)
-def linearize(step: Step, perturbed: tuple[bool, ...]) -> Linearized:
-    """Splits the JVP of `step`, by its `perturbed` inputs, into a forward step and a linear one."""
-    differentiable = [is_differentiable(atom) for atom in flat(step.outputs)]
+@internals.cache
+def linearize(step: Step, perturbed: tuple[bool, ...], may_replay: bool) -> Linearized:
+    """Splits the JVP of `step`, by its `perturbed` inputs, into a forward step and a linear one.
 
-    def jvp(both: Inputs) -> Outputs:
-        primals, tangents = _halves(both, step.inputs)
-
-        def of_perturbed(*values: Any) -> list[Any]:
-            return flat(step(regroup(_merged(flat(primals), perturbed, values), primals)))
-
-        results = jax.jvp(of_perturbed, flat(only(primals, perturbed)), flat(tangents))
-        outputs, output_tangents = (regroup(result, step.outputs) for result in results)
-        return _joined(outputs, only(output_tangents, differentiable))
-
-    both = trace(jvp, Inputs(*map(avals, _joined(step.inputs, only(step.inputs, perturbed)))))
-    inputs, input_tangents = _halves(both.inputs, step.inputs)
-    outputs, output_tangents = _halves(both.outputs, step.outputs)
+    For `h' = tanh(h w + x)`, the JVP is `dh' = (1 - h'^2) (dh w + h dw + dx)`. What reads a tangent goes to
+    the linear step. That also needs `1 - h'^2` and `h`: it could be handed those, or any values that they
+    follow from, and `choose_residuals` finds the smallest such set, here `h'` and `h`.
+    """
+    both = _with_tangents(step, perturbed)
+    inputs, input_tangents = halves(both.inputs, step.inputs)
+    outputs, output_tangents = halves(both.outputs, step.outputs)
 
     linear = jaxprs.dependents(both.eqns, flat(input_tangents))
-    moves = [not linear.isdisjoint(jaxprs.variables([atom])) for atom in flat(output_tangents)]
-    moves[: len(output_tangents.carry)] = [True] * len(output_tangents.carry)
-    output_tangents = only(output_tangents, moves)
+    is_nonzero = [not linear.isdisjoint(jaxprs.variables([atom])) for atom in flat(output_tangents)]
+    is_nonzero[: len(output_tangents.carry)] = [True] * len(output_tangents.carry)
+    output_tangents = only(output_tangents, is_nonzero)
+    differentiable = [is_differentiable(atom) for atom in flat(step.outputs)]
+    has_tangent = _merged(differentiable, differentiable, is_nonzero)
 
     primal = Step([e for e in both.eqns if linear.isdisjoint(e.outvars)], inputs, outputs, both.constants)
     _, read = jaxprs.needed(both.eqns, flat(output_tangents), primal.makers)
-    residuals = choose_residuals(primal, [var for var in read if var not in linear], step.recompute)
-    tangent = both.restricted(
-        _joined(inputs._replace(carry=[], xs=[*inputs.xs, *residuals]), input_tangents), output_tangents
-    )
-    returned = set(jaxprs.variables(outputs.ys))
-    saved = [var for var in residuals if var in tangent.inputs.xs and var not in returned]
-    outputs = outputs._replace(ys=[*outputs.ys, *saved])
+    wanted = [var for var in read if var not in linear]
+    returned = jaxprs.variables(outputs.ys)
+    saved = choose_residuals(primal, wanted, None if step.recompute else residuals.is_heavy, returned)
+    replays = may_replay and _repays_replay(primal, saved)
+    if replays:  # a replay's residuals stay in the cache, so more of them pay
+        saved = choose_residuals(primal, wanted, residuals.is_heavy_or_transcendental, [])
+
+    known = inputs._replace(carry=[], xs=[*saved, *inputs.xs])
+    tangent = both.restricted(joined(known, input_tangents), output_tangents)
+    saved = [var for var in saved if var in tangent.inputs.xs]
+    replay = primal.restricted(inputs, Outputs(outputs.carry, saved, [])) if replays and saved else None
+    if replay is None:
+        outputs = outputs._replace(ys=[*outputs.ys, *(var for var in saved if var not in returned)])
     forward = Step(jaxprs.needed(primal.eqns, flat(outputs))[0], inputs, outputs, both.constants)
-    return Linearized(forward, tangent, flat(input_tangents), _merged(differentiable, differentiable, moves))
+    return Linearized(forward, tangent, replay, flat(input_tangents), has_tangent)
 
 
-@functools.lru_cache(1024)
+def _with_tangents(step: Step, perturbed: tuple[bool, ...]) -> Step:
+    """The step with tangents after the items of each group. No equation makes both a value and a tangent."""
+    differentiable = [is_differentiable(atom) for atom in flat(step.outputs)]
+
+    def jvp(both: Inputs[Array]) -> Outputs[Array]:
+        primals, tangents = halves(both, step.inputs)
+
+        def of_perturbed(*values: Array) -> list[Array]:
+            return flat(step(regroup(_merged(flat(primals), perturbed, values), primals)))
+
+        outputs, push_forward = jax.linearize(of_perturbed, *flat(only(primals, perturbed)))
+        output_tangents = regroup(push_forward(*flat(tangents)), step.outputs)
+        return joined(regroup(outputs, step.outputs), only(output_tangents, differentiable))
+
+    return trace(jvp, types_of(joined(step.inputs, only(step.inputs, perturbed))))
+
+
+def _repays_replay(step: Step, saved: Sequence[Var]) -> bool:
+    """Whether running the recurrence twice more is quicker than a round trip of its residuals to memory."""
+    size = byte_count(saved)
+    streamed = byte_count([*step.inputs.xs, *step.outputs.ys])
+    eqns, _ = jaxprs.needed(step.eqns, [*step.outputs.carry, *saved])
+    operations = sum(_operations(eqn) for eqn in eqns if not step.is_shared(eqn.outvars[0]))
+    return size >= max(FEWEST_BYTES_TO_REPLAY, 1.5 * streamed) and operations <= OPERATIONS_FOR_A_BYTE * size
+
+
+def _operations(eqn: Equation) -> int:
+    size = max(aval.size for aval in avals([*eqn.invars, *eqn.outvars]))
+    if eqn.primitive.name == "dot_general":
+        return avals(eqn.outvars)[0].size * residuals.contracted_size(eqn)
+    if eqn.primitive.name in residuals.RESHAPES:
+        return 0
+    return size * (10 if eqn.primitive.name in residuals.TRANSCENDENTAL else 1)
+
+
+@internals.cache
 def transpose(step: Step, linear: tuple[bool, ...], has_cotangent: tuple[bool, ...]) -> Step:
     """The transpose of a step that is linear in the marked inputs, which include its carry.
 
@@ -87,15 +142,14 @@ def transpose(step: Step, linear: tuple[bool, ...], has_cotangent: tuple[bool, .
     unknown = only(step.inputs, linear)
     outputs = only(step.outputs, has_cotangent)
 
-    def transposed(both: Inputs) -> Outputs:
-        values, cotangents = _halves(both, known)
+    def transposed(both: Inputs[Array]) -> Outputs[Array]:
+        values, cotangents = halves(both, known)
         carry, so_far = cotangents.carry[: len(outputs.carry)], cotangents.carry[len(outputs.carry) :]
         given = step.constants | dict(zip(flat(known), flat(values), strict=True))
 
-        def forward(*args: Any) -> list[Any]:
-            return jaxprs.evaluate(
-                step.eqns, given | dict(zip(flat(unknown), args, strict=True)), flat(outputs)
-            )
+        def forward(*args: Array) -> list[Array]:
+            arguments = dict(zip(flat(unknown), args, strict=True))
+            return jaxprs.evaluate(step.eqns, given | arguments, flat(outputs))
 
         pull_back = jax.linear_transpose(forward, *avals(flat(unknown)))
         found = regroup(pull_back([*carry, *cotangents.xs, *cotangents.shared]), unknown)
@@ -103,5 +157,5 @@ def transpose(step: Step, linear: tuple[bool, ...], has_cotangent: tuple[bool, .
         return Outputs([*found.carry, *context], found.xs, found.shared)
 
     cotangents = Inputs(outputs.totals, [], [*outputs.carry, *unknown.context], outputs.ys)
-    types = ([aval.update(weak_type=False) for aval in avals(group)] for group in _joined(known, cotangents))
+    types = ([aval.update(weak_type=False) for aval in avals(group)] for group in joined(known, cotangents))
     return trace(transposed, Inputs(*types))

@@ -1,4 +1,4 @@
-"""Chooses what the forward loop saves for its derivative: the fewest numbers, with no product redone.
+"""Chooses what a forward loop saves for its derivative: the fewest bytes, with nothing costly redone.
 
 This is a minimum cut between the values that cannot be recomputed and those that the derivative reads. Of
 equally small cuts the latest is taken, so an LSTM saves its gates after their sigmoids and not before.
@@ -6,29 +6,68 @@ equally small cuts the latest is taken, so an LSTM saves its gates after their s
 
 import collections
 import math
-from collections.abc import Hashable, Sequence
-
-import jax.numpy as jnp
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 from seqjax.engine.internals import Equation, Var
 from seqjax.engine.loop.step import Step
 from seqjax.engine.tracing import jaxprs
 
 Capacities = dict[Hashable, dict[Hashable, float]]
-NOT_RECOMPUTED = ("dot_general", "conv", "reduce", "cum", "sort", "random")
 SOURCE, SINK = "source", "sink"
+MANY_TO_ONE = ("conv_", "reduce", "arg", "cum", "sort", "top_k", "random", "scan", "while")  # as prefixes
+FACTORISATIONS = ("cholesky", "lu", "triangular_solve", "custom_linear_solve")
+TRANSCENDENTAL = (
+    *("exp", "expm1", "log", "log1p", "tanh", "logistic", "pow", "sin", "cos", "erf", "erfc"),
+    *("sqrt", "rsqrt", "div", "custom_jvp_call"),
+)
+EXTREMES = ("max", "min", "reduce_max", "reduce_min")
+RESHAPES = ("reshape", "broadcast_in_dim", "squeeze")
 
 
-def choose_residuals(step: Step, wanted: Sequence[Var], redo_products: bool) -> list[Var]:
-    """The values of `step` to save, from which `wanted` follows cheaply given the step's other operands."""
+def contracted_size(dot: Equation) -> int:
+    (axes, _), _ = dot.params["dimension_numbers"]
+    return math.prod(jaxprs.avals(dot.invars)[0].shape[axis] for axis in axes)
+
+
+def is_heavy(eqn: Equation) -> bool:
+    """Whether each number of the result takes many to compute. That of an outer product does not."""
+    name = eqn.primitive.name
+    if name == "dot_general":
+        return contracted_size(eqn) > 1
+    return name.startswith(MANY_TO_ONE) or name in FACTORISATIONS
+
+
+def is_heavy_or_transcendental(eqn: Equation) -> bool:
+    return is_heavy(eqn) or eqn.primitive.name in TRANSCENDENTAL
+
+
+def byte_count(variables: Iterable[Var]) -> int:
+    return sum(aval.size * aval.dtype.itemsize for aval in jaxprs.avals(variables))
+
+
+def choose_residuals(
+    step: Step, wanted: Sequence[Var], is_costly: Callable[[Equation], bool] | None, at_hand: Iterable[Var]
+) -> list[Var]:
+    """The values of `step` to save, from which `wanted` follows given the step's other operands.
+
+    Args:
+        is_costly: which equations must not be redone, or None if any may be.
+        at_hand: values that are stored anyway, and so are free.
+    """
     eqns, _ = jaxprs.needed(step.eqns, wanted)
-    candidates = [
-        *step.inputs.carry,
-        *(var for eqn in eqns for var in eqn.outvars if not step.is_shared(var)),
-    ]
-    returned = set(jaxprs.variables(step.outputs.ys))
-    # The derivative of a maximum finds its argument by equality, and XLA may round a second copy otherwise.
-    fragile = ["eq"] * any(eqn.primitive.name in ("reduce_max", "reduce_min") for eqn in eqns)
+    candidates = [*step.inputs.carry, *(v for eqn in eqns for v in eqn.outvars if not step.is_shared(v))]
+    costs: dict[Var, float] = {var: byte_count([var]) for var in candidates} | dict.fromkeys(at_hand, 0)
+
+    # The derivative of a maximum finds its argument by equality, and a second copy may be rounded otherwise.
+    # So either the comparison is saved, or the maximum is redone together with its argument.
+    compared = [(eqn, _extremes_in(step, eqn)) for eqn in eqns if eqn.primitive.name == "eq"]
+    if is_costly is None:
+        fixed = set()
+        costs |= {var: math.inf for _, extremes in compared for var in extremes}
+    else:
+        fixed = jaxprs.made_by([*filter(is_costly, eqns), *(eqn for eqn, extremes in compared if extremes)])
+
     capacities: Capacities = collections.defaultdict(dict)
 
     def connect(start: Hashable, end: Hashable, capacity: float = math.inf) -> None:
@@ -36,12 +75,11 @@ def choose_residuals(step: Step, wanted: Sequence[Var], redo_products: bool) -> 
         capacities[end][start] = 0
 
     for var in candidates:
-        connect((var, "made"), (var, "read"), 0 if var in returned else _cost(var))
-        maker = step.makers.get(var)
-        if maker is None or (not redo_products and (_is_costly(maker) or maker.primitive.name in fragile)):
+        connect((var, "made"), (var, "read"), costs[var])
+        if var in fixed or var not in step.makers:
             connect(SOURCE, (var, "made"))
         else:
-            for operand in jaxprs.variables(maker.invars):
+            for operand in jaxprs.variables(step.makers[var].invars):
                 connect((operand, "read"), (var, "made"))
     for var in wanted:
         connect((var, "read"), SINK)
@@ -49,13 +87,19 @@ def choose_residuals(step: Step, wanted: Sequence[Var], redo_products: bool) -> 
     return [var for var in candidates if (var, "read") in after and (var, "made") not in after]
 
 
-def _is_costly(eqn: Equation) -> bool:
-    return eqn.primitive.name.startswith(NOT_RECOMPUTED) and eqn.primitive.name != "convert_element_type"
+def _extremes_in(step: Step, comparison: Equation) -> list[Var]:
+    """The maxima and minima that a comparison reads, each with its reshaped forms."""
 
+    def chain(atom: Any) -> list[Var]:
+        maker = step.maker(atom)
+        if maker is None or maker.primitive.name not in (*EXTREMES, *RESHAPES):
+            return []
+        if maker.primitive.name in EXTREMES:
+            return [atom]
+        rest = chain(maker.invars[0])
+        return [atom, *rest] if rest else []
 
-def _cost(var: Var) -> int:
-    """Kernels hold every value as a float, so saving another type costs a conversion on top."""
-    return var.aval.size * (1 if jnp.issubdtype(var.aval.dtype, jnp.inexact) else 2)  # type: ignore[attr-defined]
+    return [var for atom in comparison.invars for var in chain(atom)]
 
 
 def _sink_side_of_minimum_cut(capacities: Capacities) -> set[Hashable]:
@@ -64,6 +108,8 @@ def _sink_side_of_minimum_cut(capacities: Capacities) -> set[Hashable]:
         toward_sink: dict[Hashable, Hashable] = {SINK: SINK}
         queue: list[Hashable] = [SINK]
         for end in queue:
+            if SOURCE in toward_sink:
+                break
             for start in capacities[end]:
                 if start not in toward_sink and capacities[start][end] > 0:
                     toward_sink[start] = end

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from seqjax.engine import internals
 from seqjax.engine.internals import Atom, Aval, Equation, Literal, Var, bind, called_jaxpr
 
 Bind = Callable[[Equation, Sequence[Any]], Sequence[Any]]
@@ -13,6 +14,14 @@ Bind = Callable[[Equation, Sequence[Any]], Sequence[Any]]
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """The distinct variables among `atoms`, in order."""
     return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal)))
+
+
+def avals(atoms: Iterable[Atom]) -> list[Aval]:
+    return [atom.aval for atom in atoms]
+
+
+def made_by(eqns: Iterable[Equation]) -> set[Var]:
+    return {var for eqn in eqns for var in eqn.outvars}
 
 
 def evaluate(
@@ -30,10 +39,11 @@ def evaluate(
 
     for eqn in eqns:
         args = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in inline:
-            results: Sequence[Any] = call_closed(called_jaxpr(eqn), args, inline, bind)
-        else:
-            results = bind(eqn, args)
+        with internals.at_source_of(eqn):
+            if eqn.primitive.name in inline:
+                results: Sequence[Any] = call_closed(called_jaxpr(eqn), args, inline, bind)
+            else:
+                results = bind(eqn, args)
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in outputs]
 
@@ -69,11 +79,17 @@ def dependents(eqns: Iterable[Equation], seeds: Iterable[Var]) -> set[Var]:
 
 
 def split_invariant(
-    eqns: Sequence[Equation], arguments: Iterable[Var], outputs: Iterable[Atom]
+    eqns: Sequence[Equation],
+    arguments: Iterable[Var],
+    outputs: Iterable[Atom],
+    stays: Callable[[Equation], bool] = lambda eqn: False,
 ) -> tuple[list[Equation], list[Var], list[Equation]]:
-    """Splits off what no argument or side effect touches: its equations, its results, and the rest."""
-    impure = [var for eqn in eqns if eqn.effects for var in eqn.outvars]
-    varies = dependents(eqns, [*arguments, *impure])
+    """Splits off what no argument or side effect touches: its equations, its results, and the rest.
+
+    An equation for which `stays` holds is left with the rest, and so is all that is computed from it.
+    """
+    pinned = made_by(eqn for eqn in eqns if eqn.effects or stays(eqn))
+    varies = dependents(eqns, [*arguments, *pinned])
     rest = [eqn for eqn in eqns if eqn.effects or not varies.isdisjoint(eqn.outvars)]
     read = variables([*outputs, *(atom for eqn in rest for atom in eqn.invars)])
     invariant = [var for var in read if var not in varies]
@@ -89,5 +105,5 @@ def needed(
         if any(var in wanted and var not in given for var in eqn.outvars):
             kept.append(eqn)
             wanted.update(dict.fromkeys(variables(eqn.invars)))
-    made = {var for eqn in kept for var in eqn.outvars}
+    made = made_by(kept)
     return kept[::-1], [var for var in wanted if var not in made]

@@ -12,9 +12,9 @@ import jax
 
 from seqjax.engine import internals
 from seqjax.engine.internals import Equation
-from seqjax.engine.loop.step import avals
 from seqjax.engine.tracing import jaxprs
 from seqjax.engine.tracing.closure import Closure, close
+from seqjax.engine.tracing.jaxprs import avals
 
 REBUILT = "jit", internals.CHECKPOINT, "custom_jvp_call"
 

@@ -1,6 +1,5 @@
-"""The kernel as a JAX function: divides the work, and puts operands and results in the kernel's form."""
+"""The kernel as a JAX function: chooses its form, and puts operands and results in that."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -9,89 +8,113 @@ import numpy as np
 from jax import Array
 
 from seqjax.engine import internals
-from seqjax.engine.backends.cpu import compiler, division, kernel
+from seqjax.engine.backends.cpu import forms, settings
+from seqjax.engine.backends.cpu.codegen import kernel
+from seqjax.engine.backends.cpu.codegen.memory import Memory, workspace_count
 from seqjax.engine.backends.cpu.host import Target, host_target
-from seqjax.engine.backends.cpu.memory import Memory, padded
-from seqjax.engine.backends.cpu.plan import Plan, plan
-from seqjax.engine.loop.contract import Loop, finalize
-from seqjax.engine.loop.step import Inputs, Outputs, Step, avals, flat, regroup
-from seqjax.engine.vectors.graph import width_of
-from seqjax.engine.vectors.translate import Program, translate
+from seqjax.engine.backends.cpu.nest import Nest
+from seqjax.engine.backends.cpu.program import Program
+from seqjax.engine.backends.cpu.runtime import compiler
+from seqjax.engine.internals import Atom, Equation
+from seqjax.engine.ir import equations
+from seqjax.engine.ir.nodes import padded
+from seqjax.engine.ir.printer import JobPrinter, indented
+from seqjax.engine.loop import batching, heads
+from seqjax.engine.loop.contract import Loop, run_replay_first
+from seqjax.engine.loop.finalize import final_operands, finalized
+from seqjax.engine.loop.step import Inputs, Outputs, flat, regroup
+from seqjax.engine.tracing.jaxprs import avals
 
 
-@functools.lru_cache(1024)
-def planned(step: Step) -> tuple[Program, Plan]:
-    program = translate(finalize(step)[0])
-    return program, plan(program)
+def serves(eqn: Equation) -> bool:
+    return equations.obstacle(eqn) is None
 
 
-def check(step: Step) -> None:
-    """Raises `Unsupported` unless this host can run `step` as a kernel."""
-    planned(step)
-    host_target()
+def check(loop: Loop, rows: int, steps: int) -> None:
+    """Raises `Unsupported` unless this host can run the loop as a kernel."""
+    forms.choose_form(finalized(loop), rows, steps)
 
 
-def is_faster(step: Step, rows: int, steps: int) -> bool:
-    return division.repays_packing(planned(step)[1], rows, steps)
+def is_faster(loop: Loop, rows: int, steps: int) -> bool:
+    return forms.beats_lax_scan(finalized(loop), rows, steps)
 
 
-@functools.lru_cache(1024)
-def _compiled(step: Step, residuals: int, target: Target) -> str:
-    return compiler.register(*kernel.emit(*planned(step), residuals, target), target)
+def listing(loop: Loop, rows: int, steps: int) -> list[str]:
+    """The kernel's jobs, phase by phase."""
+    form, printer = forms.choose_form(finalized(loop), rows, steps), JobPrinter()
+    program = form.program
+    lines = [f"{form.parts} tracks, along the first axis of the carry"] if form.parts > 1 else []
+    lines += ["rows side by side in the vector lanes"] if program.layout.interleaved else []
+    for stepper in reversed(program.steppers):
+        for phase, work in stepper.plan.work.items():
+            jobs = flat(
+                printer.nest(w.stores, w.reloads) if isinstance(w, Nest) else [printer.product(w)]
+                for w in work
+            )
+            title = f"{phase.name.lower()}{', replayed' if stepper is program.replay else ''}:"
+            lines += [title, *indented(jobs)] if jobs else []
+    return lines + [printer.total(index, total) for index, total in enumerate(program.main.totals)]
 
 
-def run(loop: Loop, mask: Array, inputs: Inputs) -> Outputs:
-    step, prepare = finalize(loop.step)
-    program, schedule = planned(loop.step)
-    memory, (rows, steps, _), tracks = Memory(program, schedule), mask.shape, loop.tracks
-    settings = division.divide_work(schedule, memory, rows, steps, tracks)
+def run(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+    if loop.replay is not None and not loop.replay.opposite:  # forward mode
+        return run_replay_first(run, loop, mask, operands)
+    loop, operands = finalized(loop), final_operands(loop, operands)
+    form = forms.choose_form(loop, *mask.shape[:2])
 
-    inputs = inputs._replace(shared=prepare(inputs.shared, tracks))
-    operands = [
-        jnp.asarray(a, jnp.float32).reshape(*a.shape[: a.ndim - var.aval.ndim], var.aval.size)
-        for a, var in zip(flat(inputs), flat(step.inputs), strict=True)
+    def call(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+        return _call(form.program, loop, mask, operands)
+
+    if form.heads is None:
+        return call(loop, mask, operands)
+    return heads.run_as_tracks(call, form.heads, form.parts, loop, mask, operands)
+
+
+@internals.cache
+def _compiled(program: Program, residuals: int, target: Target) -> str:
+    return compiler.register(*kernel.emit(program, residuals, target), target)
+
+
+def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+    memory, (rows, steps, _), tracks = Memory(program), mask.shape, loop.tracks
+    division = settings.divide_work(program, memory, (rows, steps, tracks), loop.ragged)
+    vectors = [
+        jnp.asarray(a, buffer.dtype).reshape(*a.shape[: a.ndim - aval.ndim], buffer.size)
+        for a, aval, buffer in zip(
+            flat(operands), avals(flat(loop.inputs)), flat(program.operands), strict=True
+        )
     ]
-    shapes = [
-        *((rows, tracks, width_of(vector)) for vector in program.carry),
-        *((rows, steps, tracks, width_of(vector)) for vector in program.ys),
-        *((settings.parts, tracks, total.height, padded(total.width)) for total in program.totals),
-        (tracks, memory.packed_size),
-        (settings.parts, tracks, memory.scratch(settings)[1]),
+    totals = program.main.totals
+    results = [
+        *(((rows, tracks, buffer.size), buffer.dtype) for buffer in program.main.carry),
+        *(((rows, steps, tracks, buffer.size), buffer.dtype) for buffer in program.ys),
+        *(((division.parts, tracks, total.height, padded(total.width)), total.dtype) for total in totals),
+        ((tracks, memory.packed_size), np.float32),
+        ((workspace_count(division, tracks), memory.regions(division, steps).end // 4), np.float32),
     ]
     # `jax_debug_nans` would trip over whatever the memory of unwritten residuals holds.
-    name = _compiled(loop.step, 0 if jax.debug_nans.value else loop.residuals, host_target())
-    call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
-    numbers = np.array([*settings, *(-1 if reverse else 1 for reverse in loop.reverse)], np.int32)
+    name = _compiled(program, 0 if jax.debug_nans.value else loop.residuals, host_target())
+    call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(*result) for result in results])
+    numbers = np.array([*division, *(-1 if reverse else 1 for reverse in loop.reverse)], np.int32)
     varying = internals.varying_axes([jax.typeof(mask)])
-    args = [internals.vary(a, varying) for a in (numbers, mask, *_order_rows(mask, loop.ragged), *operands)]
-    carry, ys, totals = regroup(call(*args), step.outputs)
+    args = [internals.vary(a, varying) for a in (numbers, mask, _longest_first(mask, loop.ragged), *vectors)]
+    carry, ys, by_part = regroup(call(*args), loop.step.outputs)
 
-    totals = [
-        _sum_parts(parts)[..., : total.width] for parts, total in zip(totals, program.totals, strict=True)
+    sums = [
+        batching.sum_over(parts, 0)[..., : total.width] for parts, total in zip(by_part, totals, strict=True)
     ]
     leading = [(rows, tracks), (rows, steps, tracks), (tracks,)]
-    return Outputs(*map(_restore_types, (carry, ys, totals), leading, step.outputs))
+    return Outputs(*map(_restore_types, (carry, ys, sums), leading, loop.step.outputs))
 
 
-def _order_rows(mask: Array, ragged: bool) -> tuple[Array | np.ndarray, Array | np.ndarray]:
-    """For each track of the mask: the rows from the most real steps to the fewest, and each row's count."""
-    rows, steps, tracks = mask.shape
+def _longest_first(mask: Array, ragged: bool) -> Array:
+    """For each track of the mask, the rows from the most real steps to the fewest."""
+    rows, _, tracks = mask.shape
     if not ragged:
-        return jax.lax.broadcasted_iota(jnp.int32, (tracks, rows), 1), jnp.full(
-            (tracks, rows), steps, jnp.int32
-        )
-    counts = mask.sum(1, dtype=jnp.int32).T
-    return jnp.argsort(-counts).astype(jnp.int32), counts
+        return jax.lax.broadcasted_iota(jnp.int32, (tracks, rows), 1)
+    return jnp.argsort(-mask.sum(1, dtype=jnp.int32).T).astype(jnp.int32)
 
 
-def _sum_parts(parts: Array) -> Array:
-    return functools.reduce(jnp.add, list(parts))
-
-
-def _restore_types(
-    arrays: Sequence[Array], leading: tuple[int, ...], atoms: Sequence[internals.Atom]
-) -> list[Array]:
-    return [
-        a.reshape(*leading, *aval.shape).astype(aval.dtype)
-        for a, aval in zip(arrays, avals(atoms), strict=True)
-    ]
+def _restore_types(arrays: Sequence[Array], leading: tuple[int, ...], atoms: Sequence[Atom]) -> list[Array]:
+    pairs = zip(arrays, avals(atoms), strict=True)
+    return [a.reshape(*leading, *aval.shape).astype(aval.dtype) for a, aval in pairs]

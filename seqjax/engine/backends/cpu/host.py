@@ -5,7 +5,7 @@ import os
 import platform
 from typing import NamedTuple
 
-from seqjax.engine.loop.step import Unsupported
+from seqjax.engine.loop.refusals import Unsupported
 
 
 class Target(NamedTuple):

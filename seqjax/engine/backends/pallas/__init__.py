@@ -2,12 +2,13 @@
 
 plan.py       which pieces there are
 arrays.py     operands and results, cut to match
-evaluate.py   one step, on whatever part of every piece a kernel holds
+evaluate.py   one step, on whatever part of every piece a kernel holds; pointwise.py has its operations
 """
 
 from seqjax.engine.backends.pallas.arrays import Operands, call, round_up
-from seqjax.engine.backends.pallas.evaluate import POINTWISE, evaluate
+from seqjax.engine.backends.pallas.evaluate import evaluate
 from seqjax.engine.backends.pallas.plan import Accuracy, Plan, Stage, plan, plan_recurrence
+from seqjax.engine.backends.pallas.pointwise import POINTWISE
 
 __all__ = [
     "POINTWISE",

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqjax.engine import internals
-from seqjax.engine.backends.pallas.plan import Span, Stage, addends, plan, span_of, spans_of
+from seqjax.engine.backends.pallas.plan import Piece, Span, Stage, Vector, plan, span_of, spans_of
+from seqjax.engine.internals import Atom
+from seqjax.engine.ir.nodes import Product
 from seqjax.engine.loop.contract import Loop
 from seqjax.engine.loop.step import Inputs, Outputs
-from seqjax.engine.vectors.graph import Node, Product, Vector
 
 
 class Operands(NamedTuple):
@@ -27,7 +28,7 @@ class Operands(NamedTuple):
 
     reverse: Array
     real: Array | None
-    inputs: Inputs
+    inputs: Inputs[Array]
     matrices: Sequence[Array]
 
 
@@ -36,17 +37,17 @@ def round_up(n: int, multiple: int) -> int:
 
 
 def call(
-    kernel: Callable[[Operands], Any], loop: Loop, real: Array, inputs: Inputs, units: int, rows: int
-) -> Outputs:
+    kernel: Callable[[Operands], Any], loop: Loop, real: Array, inputs: Inputs[Array], units: int, rows: int
+) -> Outputs[Array]:
     """A `Recur` through `kernel`, which returns the carry and the ys with pieces of `units`, for `rows`."""
     results = internals.without_varying_axes(kernel, _operands(loop, real, inputs, units, rows))
     return _results(loop, real, *results)
 
 
-def _operands(loop: Loop, real: Array, inputs: Inputs, units: int, rows: int) -> Operands:
+def _operands(loop: Loop, real: Array, inputs: Inputs[Array], units: int, rows: int) -> Operands:
     planned = plan(loop.step)
 
-    def in_pieces(a: Array, var: Any, reads: Vector) -> Array:
+    def in_pieces(a: Array, var: Atom, reads: Vector) -> Array:
         vector = a.reshape(*a.shape[: a.ndim - var.aval.ndim], -1).astype(jnp.float32)
         return _spread(vector, list(map(span_of, reads)), units, vector.ndim - 1)
 
@@ -60,10 +61,10 @@ def _operands(loop: Loop, real: Array, inputs: Inputs, units: int, rows: int) ->
     )
 
 
-def _results(loop: Loop, real: Array, carry: Sequence[Array], ys: Sequence[Array]) -> Outputs:
+def _results(loop: Loop, real: Array, carry: Sequence[Array], ys: Sequence[Array]) -> Outputs[Array]:
     planned, varying = plan(loop.step), internals.varying_axes([jax.typeof(real)])
 
-    def whole(a: Array, vector: Vector, atom: Any) -> Array:
+    def whole(a: Array, vector: Vector, atom: Atom) -> Array:
         a, units = a[..., : real.shape[2], :], a.shape[-1] // len(vector)
         if any(piece.width != units for piece in vector):
             a = jnp.concatenate([a[..., i * units : i * units + p.width] for i, p in enumerate(vector)], -1)
@@ -77,15 +78,18 @@ def _results(loop: Loop, real: Array, carry: Sequence[Array], ys: Sequence[Array
 
 
 def _matrix(stage: Stage, shared: Sequence[Array], units: int) -> Array:
-    def columns(product: Product, reads: Iterable[Node]) -> Array:
-        weights = shared[product.matrix.index].astype(jnp.float32)
-        return _spread(weights.mT if product.matrix.transposed else weights, [*map(span_of, reads)], units, 2)
+    def columns(product: Product, reads: Iterable[Piece]) -> Array:
+        matrix = product.matrix
+        shape = (matrix.width, matrix.depth) if matrix.transposed else (matrix.depth, matrix.width)
+        weights = shared[matrix.buffer.index].astype(jnp.float32).reshape(-1, *shape)
+        return _spread(weights.mT if matrix.transposed else weights, [*map(span_of, reads)], units, 2)
 
-    def of_row(row: Vector, reads: Iterable[Node]) -> Array:
-        by_product = itertools.groupby(reads, lambda read: read.detail[0])
-        return _spread(jnp.concatenate([columns(*each) for each in by_product], 2), spans_of(row), units, 1)
+    def of_row(row: Vector, terms: Iterable[tuple[Product, Piece]]) -> Array:
+        by_product = itertools.groupby(terms, lambda term: term[0])
+        blocks = [columns(product, (read for _, read in group)) for product, group in by_product]
+        return _spread(jnp.concatenate(blocks, 2), spans_of(row), units, 1)
 
-    return jnp.concatenate([*map(of_row, stage.rows, zip(*map(addends, stage.reads), strict=True))], 1)
+    return jnp.concatenate([*map(of_row, stage.rows, zip(*stage.terms, strict=True))], 1)
 
 
 def _spread(a: Array, spans: Sequence[Span], units: int, axis: int) -> Array:

@@ -6,30 +6,46 @@ depends on other units through products alone, so a kernel can divide the units 
 
 import dataclasses
 import enum
-import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from seqjax.engine import internals
+from seqjax.engine.backends import xla
+from seqjax.engine.backends.pallas.pointwise import POINTWISE
 from seqjax.engine.backends.xla.split import split
-from seqjax.engine.loop.contract import finalize
-from seqjax.engine.loop.step import Inputs, Step, Unsupported, flat
-from seqjax.engine.vectors.graph import (
+from seqjax.engine.internals import Equation
+from seqjax.engine.ir import equations, ops, tensors
+from seqjax.engine.ir.builder import Builder, Policy
+from seqjax.engine.ir.from_jaxpr import external, translate
+from seqjax.engine.ir.nodes import (
+    BOOL,
+    FLOAT32,
+    Access,
+    Apply,
     Buffer,
-    Graph,
+    Carry,
+    Constant,
+    External,
+    Load,
     Node,
     Product,
-    Reduction,
-    Source,
-    Vector,
+    Store,
     ancestors,
-    with_offsets,
 )
-from seqjax.engine.vectors.translate import translate
+from seqjax.engine.ir.printer import JobPrinter
+from seqjax.engine.loop.contract import Loop
+from seqjax.engine.loop.finalize import finalize
+from seqjax.engine.loop.refusals import Unsupported, describe, refusal
+from seqjax.engine.loop.step import Inputs, Step, flat
+from seqjax.engine.tracing.jaxprs import avals
 
 Span = tuple[int, int]  # the offset and the width of a piece within its vector
 MAX_PIECES = 32  # that a kernel reads at each step
+MISSING = (ops.PRIMITIVES - POINTWISE.keys()) | {"round", "iota", "gather", "dynamic_slice"}
+NOT_A_VECTOR = "the kernel holds only vectors, which it reads in order, and their products with matrices"
 
 
 class Accuracy(enum.IntEnum):
@@ -50,16 +66,28 @@ ACCURACIES = {
 }
 
 
+class Piece(NamedTuple):
+    """An expression over the units. A load whose stride is zero reads a scalar."""
+
+    node: Node
+    width: int
+
+
+Vector = tuple[Piece, ...]  # pieces that lie end to end
+
+
 class Stage(NamedTuple):
     """Products that a kernel does as one: all those of one vector, or several that are added up.
 
     Attributes:
         rows: the vectors that are multiplied.
-        reads: the pieces of the result. The `addends` of each have one read for each of the vectors.
+        reads: the pieces of the result.
+        terms: for each of those and each of the vectors, a product and the part of it that is added in.
     """
 
     rows: Sequence[Vector]
     reads: Vector
+    terms: Sequence[Sequence[tuple[Product, Piece]]]
 
     @property
     def row(self) -> Vector:
@@ -77,7 +105,7 @@ class Plan:
         width: of the widest piece.
     """
 
-    reads: Inputs
+    reads: Inputs[Vector]
     carry: Sequence[Vector]
     ys: Sequence[Vector]
     stages: Sequence[Stage]
@@ -85,81 +113,187 @@ class Plan:
     accuracy: Accuracy
 
 
-def plan_recurrence(step: Step) -> Plan:
+def serves(eqn: Equation) -> bool:
+    is_floating = all(equations.HELD.get(aval.dtype) in (FLOAT32, BOOL) for aval in avals(eqn.outvars))
+    inner = (each for body in internals.jaxprs_in_params(eqn.params) for each in body.eqns)
+    is_known = eqn.primitive.name not in MISSING and equations.obstacle(eqn) is None
+    return is_floating and is_known and all(map(serves, inner))
+
+
+def plan_recurrence(loop: Loop) -> Plan:
     """The plan for the recurrence within a loop's step."""
-    return plan(split(finalize(step)[0]).recurrence)
+    step = finalize(loop.step).step
+    xla.check(step)
+    if loop.replay is not None:
+        plan(split(finalize(loop.replay.step).step).recurrence)
+    return plan(split(step).recurrence)
 
 
-@functools.lru_cache(1024)
+def listing(loop: Loop, rows: int, steps: int) -> list[str]:
+    planned, printer = plan_recurrence(loop), JobPrinter()
+    lines = [printer.product(product) for stage in planned.stages for product, _ in stage.terms[0]]
+    for group, vectors in (("carry", planned.carry), ("ys", planned.ys)):
+        for index, vector in enumerate(vectors):
+            target = External(sum(piece.width for piece in vector), FLOAT32, group, index)
+            for piece, (offset, width) in zip(vector, spans_of(vector), strict=True):
+                lines += printer.nest([Store((width,), piece.node, target, Access(offset, (1,)))], {})
+    return lines
+
+
+@internals.cache
 def plan(step: Step) -> Plan:
     """Plans a recurrence, or raises `Unsupported`."""
-    program = translate(step)
-    graph, results = program.graph, flat([*program.carry, *program.ys])
-    stages: dict[tuple[Source, ...], Stage] = {}
-    nodes = _find_stages(graph, results, stages)
-    reads = Inputs(*([_reads(nodes, operand) for operand in group] for group in program.operands))
-    carry = []
-    for operand, old, new in zip(program.operands.carry, reads.carry, program.carry, strict=True):
-        carry.append(tuple(graph.slice(graph.read(operand), at, at + n)[0] for at, n in spans_of(new)))
-        if not set(old) <= set(carry[-1]):
-            raise Unsupported("the step reads its carry in other parts than it writes it")
-    if len(flat([*reads.xs, *carry])) > MAX_PIECES:
+    for eqn in step.eqns:
+        if eqn.primitive.name in MISSING:
+            raise refusal(eqn, f"the kernel has no {describe(eqn)}")
+    groups = step.inputs._asdict().items()
+    operands = Inputs(*([external(var, name, i) for i, var in enumerate(group)] for name, group in groups))
+    state = [Carry(operand.size, operand.dtype) for operand in operands.carry]
+    held: Inputs[Buffer] = Inputs(operands.shared, operands.context, state, operands.xs)
+    builder = Builder(Policy(smallest_matrix=0, stores_to_save_work=False))
+    results, cutter = translate(builder, step, held), _Cutter(builder)
+    carry, ys = ([cutter.vector(tensor) for tensor in group] for group in (results.carry, results.ys))
+    if any(tensor.dtype not in (FLOAT32, BOOL) for tensor in [*results.carry, *results.ys]):
+        raise Unsupported("the kernel's carry and outputs must be float32, bfloat16 or bool")
+    cutter.visit(flat([*carry, *ys]))
+
+    reads = Inputs(*([cutter.reads(buffer) for buffer in group] for group in held))
+    old = [cutter.parts(buffer, spans_of(new)) for buffer, new in zip(held.carry, carry, strict=True)]
+    if not all(set(read) <= set(parts) for read, parts in zip(reads.carry, old, strict=True)):
+        raise Unsupported("the step reads its carry in other parts than it writes it")
+    if len(flat([*reads.xs, *old])) > MAX_PIECES:
         raise Unsupported(f"the step reads its inputs and its carry in more than {MAX_PIECES} parts")
-    width = max((node.width for node in nodes), default=1)
     accuracy = max(map(_accuracy, step.eqns), default=Accuracy.BFLOAT16)
-    return Plan(reads._replace(carry=carry), program.carry, program.ys, [*stages.values()], width, accuracy)
+    return Plan(reads._replace(carry=old), carry, ys, [*cutter.stages.values()], cutter.width, accuracy)
 
 
-def _find_stages(graph: Graph, pieces: Sequence[Node], stages: dict[Any, Stage]) -> set[Node]:
-    """Adds the products that `pieces` need to `stages`, by their rows. Returns the nodes on the way."""
-    sums = {node for node in ancestors(pieces) if len(addends(node)) > 1}
-    nodes = set()
-    for node in ancestors(pieces, stop=sums):
-        nodes.add(node)
-        if node.op == "read" and isinstance(node.detail[0], Reduction):
+class _Cutter:
+    """Collects what a kernel reads, and its products by their rows."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self.width = builder, 1
+        self._products = {job.target: job for job in builder.jobs if isinstance(job, Product)}
+        self._reduced = {job.target for job in builder.jobs if isinstance(job, Store) and job.combine}
+        self._widths: dict[Node, int] = {}  # one load may be read at several, and the widest serves all
+        self.stages: dict[tuple[Buffer, ...], Stage] = {}
+
+    def vector(self, tensor: tensors.Tensor) -> Vector:
+        graph = self._builder.graph
+        if (flattened := tensors.reshape(graph, tensor, [tensor.size])) is None:
+            raise Unsupported(NOT_A_VECTOR)
+        return tuple(
+            Piece(
+                graph.view(piece.node, lambda access: Access(access.offset, access.strides or (0,))),
+                *piece.shape,
+            )
+            for piece in sorted(flattened.pieces, key=lambda piece: piece.start)
+        )
+
+    def parts(self, buffer: Buffer, spans: Sequence[Span]) -> Vector:
+        load = self._builder.graph.load
+        return tuple(
+            Piece(load(buffer, Access(offset, (min(width - 1, 1),))), width) for offset, width in spans
+        )
+
+    def reads(self, buffer: Buffer) -> Vector:
+        pieces = (Piece(node, width) for node, width in self._widths.items() if isinstance(node, Load))
+        return tuple(sorted((each for each in pieces if each.node.buffer is buffer), key=span_of))  # type: ignore[attr-defined]
+
+    def visit(self, pieces: Sequence[Piece]) -> None:
+        for root, width in pieces:
+            self.width = max(self.width, width)
+            sums = {node for node in ancestors([root]) if self._addends(node)}
+            for node in ancestors([root], stop=sums):
+                if node in sums:
+                    self._add_to_stage(node, width)
+                elif isinstance(node, Load):
+                    self._note_read(node, width)
+                elif not isinstance(node, Constant | Apply) or not _is_exact_in_float32(node):
+                    raise Unsupported("the kernel computes in float32, and the recurrence needs another type")
+
+    def _note_read(self, load: Load, width: int) -> None:
+        if load.buffer in self._reduced:
             raise Unsupported("the kernel has no sum, maximum or minimum over the carry's features")
-        if rows := tuple(read.detail[0].row for read in addends(node)):
-            if rows not in stages:
-                vectors = [row.pieces if isinstance(row, Buffer) else graph.read(row) for row in rows]
-                nodes |= _find_stages(graph, flat(vectors), stages)
-                stages[rows] = Stage(vectors, ())
-            reads = sorted({*stages[rows].reads, node}, key=_position)
-            stages[rows] = stages[rows]._replace(reads=tuple(reads))
-    return nodes
+        is_operand = isinstance(load.buffer, External | Carry) or load.buffer in self._products
+        if not is_operand or load.access.strides not in ((0,), (1,)):
+            raise Unsupported(NOT_A_VECTOR)
+        self._widths[load] = max(self._widths.get(load, 1), width if load.access.strides[0] else 1)
+
+    def _addends(self, node: Node) -> list[Load]:
+        """The reads of products that `node` is the sum of. Empty if it is anything else."""
+        if isinstance(node, Load):
+            return [node] if node.buffer in self._products else []
+        if not isinstance(node, Apply) or node.op != "add":
+            return []
+        left, right = map(self._addends, node.args)
+        return left + right if left and right else []
+
+    def _add_to_stage(self, node: Node, width: int) -> None:
+        addends = self._addends(node)
+        products = [self._products[load.buffer] for load in addends]  # type: ignore[index]
+        if any(product.batches for product in products):
+            raise Unsupported(NOT_A_VECTOR)
+        for load in addends:
+            self._note_read(load, width)
+        key = tuple(product.left for product in products)
+        if key not in self.stages:
+            contents = (
+                self._builder.contents.get(left) or self._builder.read(left, [left.size]) for left in key
+            )
+            rows = [self.vector(tensor) for tensor in contents]
+            self.visit(flat(rows))
+            self.stages[key] = Stage(rows, (), [])
+        stage = self.stages[key]
+        entries = {read.node: (read, terms) for read, terms in zip(stage.reads, stage.terms, strict=True)}
+        terms = [
+            (product, Piece(load, self._widths[load]))
+            for product, load in zip(products, addends, strict=True)
+        ]
+        entries[node] = Piece(node, width), terms
+        reads, all_terms = zip(*sorted(entries.values(), key=_position), strict=True)
+        self.stages[key] = stage._replace(reads=reads, terms=all_terms)
 
 
-def addends(node: Node) -> list[Node]:
-    """The reads of products that `node` is the sum of. Empty if it is anything else."""
-    if node.op == "read":
-        return [node] * isinstance(node.detail[0], Product)
-    if node.op != "add":
-        return []
-    left, right = map(addends, node.args)
-    return left + right if left and right else []
-
-
-def _position(node: Node) -> tuple[int, int, int]:
+def _position(entry: tuple[Piece, Sequence[tuple[Product, Piece]]]) -> tuple[int, int, int]:
     """Orders the pieces of a stage's result as they lie in its matrices."""
-    product, offset = addends(node)[0].detail
-    return product.matrix.index, offset, node.serial
+    result, ((product, first), *_) = entry
+    return product.matrix.buffer.index, span_of(first)[0], result.node.serial
 
 
-def _reads(nodes: Iterable[Node], source: Source) -> Vector:
-    return tuple(
-        sorted((node for node in nodes if node.op == "read" and node.detail[0] is source), key=span_of)
-    )
+def _is_exact_in_float32(node: Node) -> bool:
+    """Operands arrive as float32. So other types can be chosen and cast to that, and flags counted."""
+    if node.dtype in (FLOAT32, BOOL):
+        is_conversion = isinstance(node, Apply) and node.op in ("convert", "select")
+        return is_conversion or all(
+            arg.dtype in (FLOAT32, BOOL) or _is_small_integer(arg) for arg in node.args
+        )
+    return _is_small_integer(node)
 
 
-def span_of(read: Node) -> Span:
-    return read.detail[1], read.width
+def _is_small_integer(node: Node) -> bool:
+    if isinstance(node, Constant):
+        return node.dtype.kind == "i" and abs(node.value) < 100
+    if (
+        not isinstance(node, Apply)
+        or node.op not in ("convert", "select", "add", "sub")
+        or node.dtype.kind != "i"
+    ):
+        return False
+    return all(arg.dtype == BOOL or _is_small_integer(arg) for arg in node.args)
+
+
+def span_of(read: Piece) -> Span:
+    assert isinstance(read.node, Load)
+    return read.node.access.offset, read.width
 
 
 def spans_of(vector: Vector) -> list[Span]:
-    return [(offset, piece.width) for piece, offset in with_offsets(vector)]
+    widths = [piece.width for piece in vector]
+    return list(zip(itertools.accumulate(widths, initial=0), widths, strict=False))
 
 
-def _accuracy(eqn: Any) -> Accuracy:
-    if eqn.primitive.name != "dot_general" or all(atom.aval.dtype == jnp.bfloat16 for atom in eqn.invars):
+def _accuracy(eqn: Equation) -> Accuracy:
+    if eqn.primitive.name != "dot_general" or all(aval.dtype == jnp.bfloat16 for aval in avals(eqn.invars)):
         return Accuracy.BFLOAT16
     precision = eqn.params["precision"]
     each = precision if isinstance(precision, tuple) else [precision]

@@ -6,5 +6,6 @@ scan.py    the loop itself, which an accelerator's kernel replaces
 """
 
 from seqjax.engine.backends.xla.loop import run
+from seqjax.engine.backends.xla.split import check
 
-__all__ = ["run"]
+__all__ = ["check", "run"]

@@ -6,7 +6,7 @@ gradients of inputs and weights, runs after it.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,28 @@ from jax import Array
 
 from seqjax.engine import internals
 from seqjax.engine.backends.xla import scan
-from seqjax.engine.backends.xla.split import Total, split
+from seqjax.engine.backends.xla.split import factors, split
 from seqjax.engine.internals import Atom, Var
-from seqjax.engine.loop.contract import Loop, finalize
+from seqjax.engine.loop.contract import Loop, Run, run_replay_first
+from seqjax.engine.loop.finalize import finalize
 from seqjax.engine.loop.step import Inputs, Outputs, Step, flat
+from seqjax.engine.loop.totals import Term
 from seqjax.engine.tracing import jaxprs
 
 # Runs a loop without totals as `Loop` says, but with the axes in the order that large products want: the mask
 # and xs are `[G or 1, T, B, ...]`, the ys `[G, T, B, ...]`, and the context and carry `[G, B, ...]`.
-Recur = Callable[[Loop, Array, Inputs], Outputs]
+Recur = Run
 
 
-def run(loop: Loop, mask: Array, inputs: Inputs, recur: Recur = scan.recur) -> Outputs:
+def run(loop: Loop, mask: Array, operands: Inputs[Array], recur: Recur = scan.recur) -> Outputs[Array]:
     """Implements `Loop`, with `recur` for the part that is sequential."""
-    step, prepare = finalize(loop.step)
+    if loop.replay is not None:
+        return run_replay_first(functools.partial(run, recur=recur), loop, mask, operands)
+    final = finalize(loop.step)
+    step, inputs = final.step, final.operands(operands, loop.tracks)
     recurrence, totals = split(step)
     real = mask.swapaxes(0, 2)
-    shared = dict(zip(step.inputs.shared, prepare(inputs.shared, loop.tracks), strict=True))
+    shared = dict(zip(step.inputs.shared, inputs.shared, strict=True))
     context = {var: a.swapaxes(0, 1) for var, a in zip(step.inputs.context, inputs.context, strict=True)}
     by_step = {var: x.swapaxes(0, 2) for var, x in zip(step.inputs.xs, inputs.xs, strict=True)}
     at_all_steps = functools.partial(_at_all_steps, step, loop.tracks, real, shared, context)
@@ -38,7 +43,7 @@ def run(loop: Loop, mask: Array, inputs: Inputs, recur: Recur = scan.recur) -> O
     names, emitted = recurrence.inputs, recurrence.outputs.ys
     hoisted = [var for var in names.xs if var not in by_step]
     by_step.update(zip(hoisted, at_all_steps(by_step, hoisted), strict=True))
-    operands = Inputs(
+    sequential = Inputs(
         shared=[shared[var] for var in names.shared],
         context=[context[var] for var in names.context],
         carry=[a.swapaxes(0, 1) for a in inputs.carry],
@@ -46,7 +51,7 @@ def run(loop: Loop, mask: Array, inputs: Inputs, recur: Recur = scan.recur) -> O
     )
     carry: Sequence[Array] = []
     if names.carry:
-        carry, values, _ = recur(dataclasses.replace(loop, step=recurrence, residuals=0), real, operands)
+        carry, values, _ = recur(dataclasses.replace(loop, step=recurrence, residuals=0), real, sequential)
         by_step.update(zip(emitted, values, strict=True))
 
     def after_loop(atoms: Sequence[Atom], zeros_at_padding: bool = True) -> list[Array]:
@@ -54,12 +59,16 @@ def run(loop: Loop, mask: Array, inputs: Inputs, recur: Recur = scan.recur) -> O
         masks = loop.ragged and zeros_at_padding
         return [scan.where_real(real, a) if masks and atom not in emitted else a for atom, a in pairs]
 
+    def summed(total: Atom, terms: Sequence[Term]) -> Array:
+        sums = (_summed(term, after_loop(factors(term))) for term in terms)
+        return functools.reduce(jnp.add, sums).astype(total.aval.dtype)
+
     shown = len(step.outputs.ys) - loop.residuals
     ys = after_loop(step.outputs.ys[:shown]) + after_loop(step.outputs.ys[shown:], zeros_at_padding=False)
     return Outputs(
         [a.swapaxes(0, 1) for a in carry],
         [y.swapaxes(0, 2) for y in ys],
-        [_summed(total, after_loop(total.factors)) for total in totals],
+        [*map(summed, step.outputs.totals, totals)],
     )
 
 
@@ -87,15 +96,18 @@ def _at_all_steps(
     return [internals.vary(a, internals.varying_axes([jax.typeof(real)])) for a in results]
 
 
-def _summed(total: Total, factors: Sequence[Array]) -> Array:
-    """A total as `[G, ...]`, given its factors as `[G, T, B, ...]`."""
-    if not total.terms:
-        return factors[0].sum((1, 2))
-    dtype = total.whole.aval.dtype
+def _summed(term: Term, factors: Sequence[Array]) -> Array:
+    """A term of a total as `[G, ...]`, given its factors as `[G, T, B, ...]`."""
+    dtype = term.value.aval.dtype
     wide = jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype
-    vectors = [jax.lax.collapse(a[..., None], 3) for a in factors]
-    products = (
-        jnp.einsum("gtbk,gtbn->gkn", left, right, precision=term.precision, preferred_element_type=wide)
-        for term, left, right in zip(total.terms, vectors[::2], vectors[1::2], strict=True)
-    )
-    return functools.reduce(jnp.add, products).astype(dtype)
+    if term.maker is None or not term.is_product:
+        total = factors[0].sum((1, 2), wide)
+    else:
+        contracted, batch = term.maker.params["dimension_numbers"]
+        numbers = (
+            tuple((1, 2, *(axis + 3 for axis in axes)) for axes in contracted),
+            tuple((0, *(axis + 3 for axis in axes)) for axes in batch),
+        )
+        left, right = factors
+        total = jax.lax.dot_general(left, right, numbers, term.maker.params["precision"], wide)  # type: ignore[arg-type]
+    return total.transpose(0, *(axis + 1 for axis in term.permutation))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +10,22 @@ from jax import Array
 from seqjax.engine import internals
 from seqjax.engine.internals import Aval
 from seqjax.engine.loop.contract import Loop
-from seqjax.engine.loop.step import Inputs, Outputs, avals
+from seqjax.engine.loop.step import Inputs, Outputs
+from seqjax.engine.tracing.jaxprs import avals
 
 UNROLL = 4  # steps that share the kernels which count them and store their ys
 
 
-def recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
+def recur(loop: Loop, real: Array, inputs: Inputs[Array]) -> Outputs[Array]:
     """A `Recur` for any step and device."""
     tracks, rows, varying = loop.tracks, real.shape[2], internals.varying_axes([jax.typeof(real)])
 
-    def on_row(shared: Sequence[Array], by_row: Sequence[Sequence[Array]]) -> Outputs:
+    def on_row(shared: Sequence[Array], by_row: Sequence[Sequence[Array]]) -> Outputs[Array]:
         return loop.step(Inputs(shared, *by_row))
 
     on_all = jax.vmap(jax.vmap(on_row, (None, 0), axis_size=rows), axis_size=tracks)
 
-    def one_step(carry: list[Array], now: tuple[Array, list[Array]]) -> tuple[list[Array], Any]:
+    def one_step(carry: list[Array], now: tuple[Array, list[Array]]) -> tuple[list[Array], dict[str, Array]]:
         is_real, xs = now
         out = on_all(inputs.shared, (inputs.context, carry, xs))
         new_carry, ys, _ = jax.tree.map(lambda a: internals.vary(a, varying), out)

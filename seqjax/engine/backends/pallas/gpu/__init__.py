@@ -8,5 +8,6 @@ call.py       the kernel as a JAX function. It alone is imported until a kernel 
 """
 
 from seqjax.engine.backends.pallas.gpu.call import check, is_faster, run
+from seqjax.engine.backends.pallas.plan import listing, serves
 
-__all__ = ["check", "is_faster", "run"]
+__all__ = ["check", "is_faster", "listing", "run", "serves"]

@@ -10,7 +10,8 @@ from seqjax.engine.backends import pallas, xla
 from seqjax.engine.backends.pallas import Accuracy, Plan
 from seqjax.engine.backends.pallas.gpu import tiling
 from seqjax.engine.loop.contract import Loop
-from seqjax.engine.loop.step import Inputs, Outputs, Step, Unsupported
+from seqjax.engine.loop.refusals import Unsupported
+from seqjax.engine.loop.step import Inputs, Outputs
 
 OLDEST_JAX = (0, 11, 2)
 MEASURED_DEVICE = "NVIDIA H100 80GB HBM3"  # a slice of it has another name, and no room for large clusters
@@ -50,22 +51,23 @@ def device() -> Device:
     return Device(first.device_kind, getattr(first, "compute_capability", "none"))
 
 
-def check(step: Step) -> None:
-    """Raises `Unsupported` unless this GPU can run `step` as a kernel."""
+def check(loop: Loop, rows: int, steps: int) -> None:
+    """Raises `Unsupported` unless this GPU can run the loop as a kernel."""
     if jax.__version_info__ < OLDEST_JAX:
         raise Unsupported(f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}")
     if (found := device().compute_capability) != "9.0":
         raise Unsupported(f"the GPU kernel needs Hopper, compute capability 9.0, and this GPU has {found}")
-    tiling.candidates(pallas.plan_recurrence(step))
+    tiling.candidates(pallas.plan_recurrence(loop))
 
 
-def is_faster(step: Step, rows: int, steps: int) -> bool:
-    plan = pallas.plan_recurrence(step)
-    is_within = any(region.holds(plan, rows, steps) for region in REGIONS)
+def is_faster(loop: Loop, rows: int, steps: int) -> bool:
+    plan = pallas.plan_recurrence(loop)
+    pairs_of_tracks = -(-loop.tracks // 2)  # the regions allow for two directions
+    is_within = any(region.holds(plan, rows * pairs_of_tracks, steps) for region in REGIONS)
     return is_within and len(plan.stages) <= MOST_STAGES and device().kind == MEASURED_DEVICE
 
 
-def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
+def _recur(loop: Loop, real: Array, inputs: Inputs[Array]) -> Outputs[Array]:
     from seqjax.engine.backends.pallas.gpu import kernel  # Pallas takes a while to import
 
     plan, (_, steps, rows) = pallas.plan(loop.step), real.shape
@@ -74,4 +76,5 @@ def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
     return pallas.call(launch, loop, real, inputs, tiles.width, max(rows, tiles.rows))
 
 
-run = functools.partial(xla.run, recur=_recur)
+def run(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+    return xla.run(loop, mask, operands, _recur)

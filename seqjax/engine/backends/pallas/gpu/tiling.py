@@ -11,7 +11,7 @@ import dataclasses
 from typing import NamedTuple
 
 from seqjax.engine.backends.pallas import Accuracy, Plan, Stage, round_up
-from seqjax.engine.loop.step import Unsupported
+from seqjax.engine.loop.refusals import Unsupported
 
 TERMS = {Accuracy.BFLOAT16: 1, Accuracy.DEFAULT: 2, Accuracy.HIGH: 2, Accuracy.FLOAT32: 3}
 MAX_BLOCKS = 16  # of a cluster

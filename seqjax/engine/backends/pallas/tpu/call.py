@@ -9,19 +9,20 @@ from jax import Array
 from seqjax.engine.backends import pallas, xla
 from seqjax.engine.backends.pallas import Accuracy, Plan, round_up
 from seqjax.engine.loop.contract import Loop
-from seqjax.engine.loop.step import Inputs, Outputs, Step, Unsupported, flat
+from seqjax.engine.loop.refusals import Unsupported
+from seqjax.engine.loop.step import Inputs, Outputs, flat
 
 LANES, SUBLANES = 128, 8
 VECTOR_BYTES = 12 * 2**20  # of the 16 MiB that every TPU gives a kernel; the rest is for spilled registers
 MOST_ROWS, MOST_STEPS = 128, 32  # of a block
 
 
-def check(step: Step) -> None:
-    """Raises `Unsupported` unless a TPU can run `step` as a kernel."""
-    _block(pallas.plan_recurrence(step), SUBLANES, 1)
+def check(loop: Loop, rows: int, steps: int) -> None:
+    """Raises `Unsupported` unless a TPU can run the loop as a kernel."""
+    _block(pallas.plan_recurrence(loop), SUBLANES, 1)
 
 
-def is_faster(step: Step, rows: int, steps: int) -> bool:
+def is_faster(loop: Loop, rows: int, steps: int) -> bool:
     return False
 
 
@@ -44,7 +45,7 @@ def _block(plan: Plan, rows: int, steps: int) -> tuple[int, int]:
     return block_rows, min((room // block_rows - a_row) // a_step, MOST_STEPS, steps)
 
 
-def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
+def _recur(loop: Loop, real: Array, inputs: Inputs[Array]) -> Outputs[Array]:
     from seqjax.engine.backends.pallas.tpu import kernel  # Pallas takes a while to import
 
     plan, (_, steps, rows) = pallas.plan(loop.step), real.shape
@@ -53,4 +54,5 @@ def _recur(loop: Loop, real: Array, inputs: Inputs) -> Outputs:
     return pallas.call(launch, loop, real, inputs, round_up(plan.width, LANES), round_up(rows, block_rows))
 
 
-run = functools.partial(xla.run, recur=_recur)
+def run(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+    return xla.run(loop, mask, operands, _recur)

@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine import Closure, internals
-from seqjax.sequence.types import PyTree, Tree
+from seqjax.engine import internals
+from seqjax.engine.tracing.closure import Closure, PyTree
+
+Tree = TypeVar("Tree")
 
 
 def where(flags: Array, chosen: Tree, otherwise: Tree) -> Tree:

@@ -2,9 +2,10 @@
 
 import functools
 import mmap
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from seqjax.engine.backends.cpu.ir import BYTES, INT, Function, Module, Value
+from seqjax.engine.backends.cpu.llvm import BYTES, INT, Function, Module, Value
 
 # Byte offsets in XLA's stable C interface, `xla/ffi/api/c_api.h`. A test checks them against that header.
 OFFSETS = {
@@ -14,6 +15,7 @@ OFFSETS = {
     "CallFrame.args.args": 72,
     "CallFrame.rets.size": 96,
     "CallFrame.rets.rets": 112,
+    "Buffer.dtype": 16,
     "Buffer.data": 24,
     "Buffer.rank": 32,
     "Buffer.dims": 40,
@@ -29,10 +31,11 @@ OFFSETS = {
 }
 API_VERSION = {"major": 0, "minor": 1}
 HUGE_PAGES_FROM = 4 << 20  # bytes of results
-TASK = (BYTES, INT)  # a task's parameters: the call frame, and its number
+TASK = (BYTES, INT, INT)  # a task's parameters: the call frame, its number, and that of its thread
+ITEM_SIZES = {1: 1, 5: 8, 12: 8}  # of XLA's types PRED, S64 and F64; any other that a kernel sees has 4 bytes
 
 # A job is on the heap, since a helper may start after the call has returned. It then finds no task left.
-FRAME, PREPARE, RUN, PARTS, TAKEN, FINISHED, REFERENCES, JOB_WORDS = range(8)
+FRAME, PREPARE, RUN, PARTS, TAKEN, FINISHED, THREADS, REFERENCES, JOB_WORDS = range(9)
 
 
 def _field(struct: Value, name: str, kind: str = BYTES) -> Value:
@@ -44,7 +47,7 @@ class Array(NamedTuple):
     dims: Value
 
 
-def array_at(frame: Value, table: str, index: Any, element: str = "float") -> Array:
+def array_at(frame: Value, table: str, index: int | Value, element: str = "float") -> Array:
     """An operand (`table="args"`) or a result (`"rets"`) of the call."""
     buffer = _buffer(frame, table, index)
     return Array(
@@ -52,11 +55,11 @@ def array_at(frame: Value, table: str, index: Any, element: str = "float") -> Ar
     )
 
 
-def _buffer(frame: Value, table: str, index: Any) -> Value:
+def _buffer(frame: Value, table: str, index: int | Value) -> Value:
     return _field(frame, f"CallFrame.{table}.{table}", "i8**").load()[index]
 
 
-def emit_handler(module: Module, threads_and_parts: Any) -> None:
+def emit_handler(module: Module, threads_and_parts: Callable[[Value], tuple[Value, Value]]) -> None:
     """Defines `handler`, which runs `prepare` for every part, and after that `run` for every part."""
     with module.function("handler", BYTES, returns=BYTES) as code:
         (frame,) = code.parameters
@@ -88,7 +91,7 @@ def launcher() -> str:
         job = memory.pointer_to(INT)
         for word, value in {FRAME: frame, PREPARE: prepare, RUN: run, PARTS: parts}.items():
             job[word] = value
-        job[TAKEN], job[FINISHED], job[REFERENCES] = 0, 0, threads
+        job[TAKEN], job[FINISHED], job[THREADS], job[REFERENCES] = 0, 0, 0, threads
         with code.range(1, threads):
             _start_helper(code, frame, memory)
         code.call("void", "seqjax_work", memory)
@@ -106,11 +109,14 @@ def _wait(job: Value, finished: Value) -> None:
 
 def _work(code: Function, job: Value) -> None:
     pointers, parts = job.pointer_to(BYTES), job[PARTS]
+    thread = (job + THREADS).add_atomic(1)
     task = code.variable((job + TAKEN).add_atomic(1))
     with code.while_(lambda: task.get() < parts * 2):
         prepares = task.get() < parts
         _wait(job, prepares.select(0, parts))
-        code.call("void", pointers[prepares.select(PREPARE, RUN)], pointers[FRAME], task.get() % parts)
+        code.call(
+            "void", pointers[prepares.select(PREPARE, RUN)], pointers[FRAME], task.get() % parts, thread
+        )
         (job + FINISHED).add_atomic(1)
         task.set((job + TAKEN).add_atomic(1))
 
@@ -145,6 +151,9 @@ def _advise_huge_pages(code: Function, frame: Value) -> None:
 
     def size_of(index: Value) -> Value:
         size, dims = code.variable(4), array_at(frame, "rets", index).dims
+        dtype = _field(_buffer(frame, "rets", index), "Buffer.dtype", "i32").load()
+        for number, item_size in ITEM_SIZES.items():
+            size.set(dtype.equals(number).select(item_size, size.get()))
         with code.range(0, _field(_buffer(frame, "rets", index), "Buffer.rank", INT).load()) as axis:
             size.set(size.get() * dims[axis])
         return size.get()

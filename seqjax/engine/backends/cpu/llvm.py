@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-INT, FLOAT, BOOL, BYTES = "i64", "float", "i1", "i8*"
+INT, FLOAT, DOUBLE, BOOL, BYTES = "i64", "float", "double", "i1", "i8*"
+FLOATING = (FLOAT, DOUBLE)
+SIZES = {"i8": 1, "i32": 4, FLOAT: 4, INT: 8, DOUBLE: 8}  # in bytes
 
 
 def vector_type(element: str, lanes: int) -> str:
@@ -20,12 +22,17 @@ def vector_type(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+def lanes_for(width: int, limit: int) -> int:
+    """The widest vector that fits in `width` elements."""
+    return min(limit, 1 << width.bit_length() - 1)
+
+
 def _arithmetic(on_floats: str, on_integers: str, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
     def operator(self: "Value", other: Any) -> "Value":
         a, b = (self.like(other), self) if swapped else (self, self.like(other))
         if self.element.endswith("*"):
             return self.code.emit(self.type, f"getelementptr {self.type[:-1]}, {self}, {b}")
-        name = on_floats if self.element == FLOAT else on_integers
+        name = on_floats if self.element in FLOATING else on_integers
         return self.code.emit(self.type, f"{name} {a}, {b.name}")
 
     return operator
@@ -33,7 +40,7 @@ def _arithmetic(on_floats: str, on_integers: str, swapped: bool = False) -> Call
 
 def _comparison(on_floats: str, on_integers: str) -> Callable[["Value", Any], "Value"]:
     def operator(self: "Value", other: Any) -> "Value":
-        name = f"fcmp {on_floats}" if self.element == FLOAT else f"icmp {on_integers}"
+        name = f"fcmp {on_floats}" if self.element in FLOATING else f"icmp {on_integers}"
         return self.code.emit(vector_type(BOOL, self.lanes), f"{name} {self}, {self.like(other).name}")
 
     return operator
@@ -43,8 +50,7 @@ def _comparison(on_floats: str, on_integers: str) -> Callable[["Value", Any], "V
 class Value:
     """A scalar, vector or pointer. Operators emit instructions; a pointer adds and indexes as in C.
 
-    Float arithmetic is strict, so a value that is computed twice has the same bits twice. The derivative of a
-    maximum relies on that to find its argument.
+    Float arithmetic is strict, so a value that is computed twice has the same bits twice.
     """
 
     code: "Function"
@@ -75,13 +81,19 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swapped=True)
     __floordiv__, __mod__ = _arithmetic("", "sdiv"), _arithmetic("", "srem")
     __and__, __or__ = _arithmetic("", "and"), _arithmetic("", "or")
+    __xor__ = _arithmetic("", "xor")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
     __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
     __gt__, __ge__ = _comparison("ogt", "sgt"), _comparison("oge", "sge")
     equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
 
     def __neg__(self) -> "Value":
-        return self.code.emit(self.type, f"fneg {self}") if self.element == FLOAT else 0 - self
+        return self.code.emit(self.type, f"fneg {self}") if self.element in FLOATING else 0 - self
+
+    def binary(self, instruction: str, other: Any) -> "Value":
+        """An instruction that has no Python operator, such as "udiv" or "icmp ult"."""
+        kind = vector_type(BOOL, self.lanes) if "cmp " in instruction else self.type
+        return self.code.emit(kind, f"{instruction} {self}, {self.like(other).name}")
 
     def __getitem__(self, index: Any) -> "Value":
         return (self + index).load()
@@ -103,11 +115,13 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.do(f"store {value}, {self.pointer_to(value.type)}, align 1")
 
-    def copy_from(self, source: "Value", floats: int) -> None:
-        self.code.call(BYTES, "memcpy", self.pointer_to("i8"), source.pointer_to("i8"), 4 * floats)
+    def copy_from(self, source: "Value", count: "int | Value") -> None:
+        size = count * SIZES[self.type[:-1]]
+        self.code.call(BYTES, "memcpy", self.pointer_to("i8"), source.pointer_to("i8"), size)
 
-    def zero(self, floats: Any) -> None:
-        self.code.call(BYTES, "memset", self.pointer_to("i8"), self.code.value(0, "i32"), 4 * floats)
+    def zero(self, count: "int | Value") -> None:
+        size = count * SIZES[self.type[:-1]]
+        self.code.call(BYTES, "memset", self.pointer_to("i8"), self.code.value(0, "i32"), size)
 
     def load_atomic(self) -> "Value":
         """Like the other atomic operations, it is for 64-bit integers and orders the accesses around it."""
@@ -145,9 +159,9 @@ class Value:
         )
 
     def lane(self, index: int) -> "Value":
-        return (
-            self if self.lanes == 1 else self.code.emit(self.element, f"extractelement {self}, i32 {index}")
-        )
+        if self.lanes == 1:
+            return self
+        return self.code.emit(self.element, f"extractelement {self}, i32 {index}")
 
     def splat(self, lanes: int) -> "Value":
         if lanes == self.lanes:
@@ -158,7 +172,8 @@ class Value:
 
     def intrinsic(self, name: str, *others: Any) -> "Value":
         """Calls `llvm.<name>` on float scalars or vectors."""
-        suffix = "f32" if self.lanes == 1 else f"v{self.lanes}f32"
+        scalar = "f32" if self.element == FLOAT else "f64"
+        suffix = scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
         return self.code.call(self.type, f"llvm.{name}.{suffix}", self, *map(self.like, others))
 
 
@@ -230,6 +245,14 @@ class Function:
         lanes = ", ".join(f"{element} {spelled[number]}" for number in numbers)
         return Value(self, vector_type(element, len(numbers)), f"<{lanes}>")
 
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        if len(scalars) == 1:
+            return scalars[0]
+        result = Value(self, vector_type(scalars[0].type, len(scalars)), "undef")
+        for lane, scalar in enumerate(scalars):
+            result = self.emit(result.type, f"insertelement {result}, {scalar}, i32 {lane}")
+        return result
+
     def array(self, element: str, count: int) -> Value:
         """Memory on the stack."""
         pointer = Value(self, f"{element}*", f"%v{next(self._serial)}")
@@ -287,8 +310,20 @@ class Function:
             yield index.get()
             index.add(step)
 
+    @contextlib.contextmanager
+    def repeat(self, count: int, step: int = 1) -> Iterator[Value | int]:
+        """Yields `count` multiples of `step`. A single one is a plain zero, with no loop around it."""
+        if count == 1:
+            yield 0
+            return
+        label, index = f"repeat{next(self._serial)}", self.variable(0)
+        self.do(f"br label %{label}\n{label}:")
+        yield (now := index.get())
+        index.set(following := now + step)
+        self.do(f"br {following < count * step}, label %{label}, label %{label}.end\n{label}.end:")
+
 
 def _spell(element: str, number: Any) -> str:
-    if element == FLOAT:  # LLVM wants the bits of the double that equals the float
-        return "0x" + struct.pack(">d", float(np.float32(number))).hex()
+    if element in FLOATING:  # LLVM wants the bits of the double that equals the number
+        return "0x" + struct.pack(">d", float(np.float32(number) if element == FLOAT else number)).hex()
     return "null" if element.endswith("*") else str(int(number))

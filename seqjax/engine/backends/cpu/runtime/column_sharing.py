@@ -6,20 +6,22 @@ it has done its own, so it never waits for a thread that has not started.
 """
 
 import functools
-from typing import Any
+from typing import TypeVar
 
-from seqjax.engine.backends.cpu.ir import BYTES, INT, Function, Module, Value
+from seqjax.engine.backends.cpu.llvm import BYTES, INT, Function, Module, Value
+
+Number = TypeVar("Number", int, Value)
 
 # A product's routine and its arguments. The leader writes them, word by word, at the start of the board.
 PRODUCT = (BYTES, INT, *[INT] * 4, *["float*", INT, INT] * 3)
 LINE = 16  # words between the members' states, so that no two share a cache line or its neighbour
+PRODUCT_LINES = -(-len(PRODUCT) // LINE)  # the states come after these
 IDLE, OFFERED, TAKEN, DISMISSED = range(4)
 SPINS = 2000  # before a waiting thread lets others run
 
 
-def board_size(members: Any) -> Any:
-    """In floats."""
-    return members * (2 * LINE)
+def board_bytes(members: Number) -> Number:
+    return (members + (PRODUCT_LINES - 1)) * (8 * LINE)
 
 
 def open_board(board: Value, members: Value) -> None:
@@ -36,7 +38,9 @@ def assist(board: Value, member: Value, members: Value) -> None:
     board.code.call("void", "seqjax_assist", board, member, members)
 
 
-def multiply(board: Value, members: Value, routine: Value, backwards: Value, *arguments: Any) -> None:
+def multiply(
+    board: Value, members: Value, routine: Value, backwards: int | Value, *arguments: int | Value
+) -> None:
     """Runs a product's routine. Taking panels `backwards` every other time finds the last still in cache."""
     board.code.call("void", "seqjax_lead", board, members, routine, backwards, *arguments)
 
@@ -44,9 +48,9 @@ def multiply(board: Value, members: Value, routine: Value, backwards: Value, *ar
 @functools.cache
 def library() -> str:
     module = Module()
-    with module.function("seqjax_share", "float*", INT, INT) as code:
+    with module.function("seqjax_share", BYTES, INT, INT) as code:
         _do_share(code, *code.parameters)
-    with module.function("seqjax_lead", "float*", INT, *PRODUCT) as code:
+    with module.function("seqjax_lead", BYTES, INT, *PRODUCT) as code:
         board, members, *product = code.parameters
         for index, value in enumerate(product):
             _word(board, index, value.type).store(value)
@@ -56,7 +60,7 @@ def library() -> str:
         with code.range(1, members) as member:
             _take_if_offered(code, board, member, members)
             _wait_while(_state(board, member), TAKEN)
-    with module.function("seqjax_assist", "float*", INT, INT) as code:
+    with module.function("seqjax_assist", BYTES, INT, INT) as code:
         board, member, members = code.parameters
         with code.while_(lambda: _wait_while(_state(board, member), IDLE).differs(DISMISSED)):
             _take_if_offered(code, board, member, members)
@@ -91,9 +95,9 @@ def _wait_while(state: Value, value: int) -> Value:
     return seen.get()
 
 
-def _word(board: Value, index: Any, kind: str = INT) -> Value:
+def _word(board: Value, index: int | Value, kind: str = INT) -> Value:
     return (board.pointer_to(INT) + index).pointer_to(kind)
 
 
 def _state(board: Value, member: Value) -> Value:
-    return _word(board, member * LINE)
+    return _word(board, (member + (PRODUCT_LINES - 1)) * LINE)

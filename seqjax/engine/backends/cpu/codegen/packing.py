@@ -4,14 +4,35 @@ Weights become *panels*: strips of columns as wide as a tile, each contiguous. F
 two halves of the contracted axis are folded together, so that each 32-bit word holds a pair.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from seqjax.engine.backends.cpu.codegen.maths import bfloat16_pair
 from seqjax.engine.backends.cpu.host import Target
-from seqjax.engine.backends.cpu.ir import Value
-from seqjax.engine.backends.cpu.maths import bfloat16_pair
-from seqjax.engine.backends.cpu.passes import columns, fill, lanes_for
-from seqjax.engine.vectors.graph import Matrix
+from seqjax.engine.backends.cpu.llvm import Function, Value, lanes_for
+from seqjax.engine.ir.nodes import Matrix, contiguous, padded
+
+Read = Callable[[int | Value, int], Value]  # from an offset and a number of lanes to a vector
+
+
+@contextlib.contextmanager
+def columns(code: Function, width: int, lanes: int) -> Iterator[Value]:
+    """Covers `width` columns with whole vectors: the last one moves back to overlap the one before."""
+    with code.range(0, width, lanes) as column:
+        yield column.at_most(width - lanes) if width % lanes else column
+
+
+def fill(destination: Value, width: int, most_lanes: int, read: Read) -> None:
+    """Writes `width` floats. `read` must not depend on them, as some are written twice."""
+    lanes = lanes_for(width, most_lanes)
+    with columns(destination.code, width, lanes) as column:
+        (destination + column).store(read(column, lanes))
+
+
+def packed_size(matrix: Matrix) -> int:
+    """Of one of its blocks, in floats."""
+    return matrix.depth * padded(matrix.width)
 
 
 class Panels(NamedTuple):
@@ -31,7 +52,8 @@ def split_columns(width: int, target: Target) -> Iterator[Panels]:
     if wide_ones:
         yield Panels(0, wide_ones, narrow + 1, wide_ones)
     rest = number - wide_ones
-    yield Panels(wide_ones * (narrow + 1) * target.lanes, rest, narrow, rest - (width % target.lanes > 0))
+    whole = rest - 1 if width % target.lanes else rest
+    yield Panels(wide_ones * (narrow + 1) * target.lanes, rest, narrow, whole)
 
 
 class Weights(NamedTuple):
@@ -42,9 +64,9 @@ class Weights(NamedTuple):
     packed: Value
     in_place: Value  # whether whole panels are read as stored, in a call too short to repay packing them
 
-    def panels_in_place(self, panels: Panels, target: Target) -> Any:
+    def panels_in_place(self, panels: Panels, target: Target) -> int | Value:
         """How many of these panels are not packed."""
-        if self.matrix.transposed or is_paired(self.matrix, target):
+        if self.matrix.transposed or self.matrix.blocks or is_paired(self.matrix, target):
             return 0
         return self.in_place.select(panels.whole, 0)
 
@@ -57,10 +79,10 @@ def packed_depth(matrix: Matrix, target: Target) -> int:
     return matrix.depth // 2 if is_paired(matrix, target) else matrix.depth
 
 
-def reader(start: Value, partner: int | None) -> Callable[[Any, int], Value]:
+def reader(start: Value, partner: int | None) -> Read:
     """Loads vectors at offsets from `start`, each paired with the one `partner` floats on, if given."""
 
-    def read(offset: Any, lanes: int) -> Value:
+    def read(offset: int | Value, lanes: int) -> Value:
         first = (start + offset).load(lanes)
         return first if partner is None else bfloat16_pair(first, (start + offset + partner).load(lanes))
 
@@ -68,16 +90,29 @@ def reader(start: Value, partner: int | None) -> Callable[[Any, int], Value]:
 
 
 def pack(weights: Weights, target: Target, share: Value, shares: Value) -> None:
-    """Writes every `shares`-th panel of a matrix, each as `[depth, panel width]`."""
+    """Writes every `shares`-th panel of each block of a matrix, as `[depth, panel width]`."""
+    matrix, stored, packed, _ = weights
+    with contextlib.ExitStack() as loops:
+        numbers = contiguous([size for size, _ in matrix.blocks])
+        for (size, stride), number in zip(matrix.blocks, numbers, strict=True):
+            index = loops.enter_context(stored.code.repeat(size))
+            stored, packed = stored + index * stride, packed + index * (number * packed_size(matrix))
+        _pack_block(weights._replace(stored=stored, packed=packed), target, share, shares)
+
+
+def _pack_block(weights: Weights, target: Target, share: Value, shares: Value) -> None:
     matrix, source, packed, _ = weights
     code, depth = source.code, packed_depth(matrix, target)
-    along_depth, along_width = (1, matrix.depth) if matrix.transposed else (matrix.width, 1)
+    along_depth, along_width = (1, matrix.stride) if matrix.transposed else (matrix.stride, 1)
     partner = depth * along_depth if is_paired(matrix, target) else None
     for panels in split_columns(matrix.width, target):
         first, number, vectors, whole = panels
         stride = vectors * target.lanes
-        spans = [(weights.panels_in_place(panels, target), whole, stride)] * (whole > 0)
-        spans += [(whole, number, matrix.width - first - whole * stride)] * (whole < number)
+        spans: list[tuple[int | Value, int, int]] = []
+        if whole > 0:
+            spans.append((weights.panels_in_place(panels, target), whole, stride))
+        if whole < number:
+            spans.append((whole, number, matrix.width - first - whole * stride))
         for start, stop, width in spans:
             with code.range(share + start, stop, shares) as panel:
                 column = panel * stride + first
@@ -92,7 +127,7 @@ def pack(weights: Weights, target: Target, share: Value, shares: Value) -> None:
 
 
 def _transpose(
-    read: Callable[[Any, int], Value],
+    read: Read,
     read_stride: int,
     into: Value,
     stride: int,
@@ -102,7 +137,7 @@ def _transpose(
     """Transposes an array of `shape` in square blocks, each by rounds of interleaving its rows."""
     code, size = into.code, lanes_for(min(shape), min(target.lanes, 8))
     interleavings = [[i // 2 + half + size * (i % 2) for i in range(size)] for half in (0, size // 2)]
-    with columns(code, shape[1], size) as (left, _), columns(code, shape[0], size) as (top, _):
+    with columns(code, shape[1], size) as left, columns(code, shape[0], size) as top:
         rows = [read((top + i) * read_stride + left, size) for i in range(size)]
         for _ in range(size.bit_length() - 1):
             halves = zip(rows, rows[size // 2 :], strict=False)

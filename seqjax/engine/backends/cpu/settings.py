@@ -1,0 +1,85 @@
+"""How a call divides its work among threads and into blocks. The constants are measured."""
+
+from seqjax.engine.backends.cpu.codegen.memory import Memory, Settings
+from seqjax.engine.backends.cpu.costs import cost_of
+from seqjax.engine.backends.cpu.host import thread_count
+from seqjax.engine.backends.cpu.program import Program
+from seqjax.engine.ir.nodes import Product
+from seqjax.engine.loop.partition import Phase
+
+CYCLES_FOR_A_THREAD = 50_000  # below this, waking a thread costs more than it saves
+CACHED_WEIGHTS = 240_000  # floats that stay in one core's cache from step to step
+WEIGHTS_FOR_A_MEMBER = 40_000  # floats: a smaller share of a product is not worth handing over
+STREAMING_ROWS = 4  # a product of fewer rows takes as long as one of this many: it waits for its weights
+MOST_TILE_ROWS = 48  # with products in the recurrence, which read their weights once for the tile
+MOST_ROWS_WITHOUT_PRODUCTS = 8  # enough to hide the time that each row waits for its own results
+FIRST_CACHE_BYTES = 24 * 1024  # for what a step touches
+SECOND_CACHE_BYTES = 384 * 1024  # for what a block touches
+FEWEST_REPLAYED_STEPS = 12  # of a block, whose checkpoints then take a twelfth of all the states
+PARTS_FOR_A_THREAD = 4  # where parts are cheap, so that a thread that is held up can leave some to the others
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def recurrent_weights(program: Program) -> list[int]:
+    """The size of each matrix that every step reads."""
+    work = (each for stepper in program.steppers for each in stepper.plan.work[Phase.RECURRENT])
+    return [
+        each.matrix.count * each.matrix.depth * each.matrix.width
+        for each in work
+        if isinstance(each, Product)
+    ]
+
+
+def useful_threads(program: Program, rows: int, steps: int, tracks: int) -> int:
+    cost = cost_of(program)
+    cycles = steps * tracks * (rows * cost.nests + max(rows, STREAMING_ROWS) * cost.products)
+    return max(1, min(thread_count(), int(cycles // CYCLES_FOR_A_THREAD)))
+
+
+def divide_work(program: Program, memory: Memory, shape: tuple[int, int, int], ragged: bool) -> Settings[int]:
+    """For a call of this `shape`: its rows, steps and tracks."""
+    (rows, steps, tracks), layout, weights = shape, program.layout, recurrent_weights(program)
+    threads = useful_threads(program, rows, steps, tracks)
+    threads_a_track, members = _ceil_div(threads, tracks), 1
+    if layout.interleaved:
+        most_rows = layout.lanes
+    elif weights:
+        context_bytes = sum(buffer.size * buffer.dtype.itemsize for buffer in program.operands.context)
+        most_rows = min(
+            max(SECOND_CACHE_BYTES // (memory.row_bytes + context_bytes), STREAMING_ROWS), MOST_TILE_ROWS
+        )
+    else:
+        most_rows = min(
+            max(FIRST_CACHE_BYTES // 4 // max(memory.row_bytes, 1), 1), MOST_ROWS_WITHOUT_PRODUCTS
+        )
+
+    if sum(weights) >= CACHED_WEIGHTS:
+        parts = max(1, min(threads_a_track, rows // STREAMING_ROWS))
+        members = max(1, min(threads // (tracks * parts), min(weights) // WEIGHTS_FOR_A_MEMBER))
+    elif memory.packed_size or threads == 1:
+        parts = min(threads_a_track, rows)
+    else:
+        fewest = threads if rows >= threads else threads_a_track  # threads on one row would share cache lines
+        tiles = _ceil_div(rows, most_rows)
+        parts = min(
+            fewest * max(min(tiles // fewest, PARTS_FOR_A_THREAD), 1), tiles if layout.interleaved else rows
+        )
+
+    rows_a_part = _ceil_div(rows, parts)
+    tile_rows = most_rows if layout.interleaved else _ceil_div(rows_a_part, _ceil_div(rows_a_part, most_rows))
+    # A block passes once over the input weights and the totals: long blocks pay if those leave the cache.
+    wanted = max(64, 2 * tile_rows) if memory.packed_size < CACHED_WEIGHTS else 128
+    slots = min(wanted, max(SECOND_CACHE_BYTES, 4 * memory.packed_size) // max(memory.slot_bytes, 1))
+    slots = max(slots, tile_rows * (1 if program.replay is None else FEWEST_REPLAYED_STEPS))
+    return Settings(
+        threads=min(threads, tracks * parts * members),
+        parts=parts,
+        members=members,
+        tile_rows=tile_rows,
+        slots=min(slots, tile_rows * steps),
+        in_place=int(steps <= 10 and rows * steps <= 128),
+        ragged=int(ragged),
+    )
