@@ -114,7 +114,7 @@ def one_layer(cell, xs, noise=None, return_states=False, truncate=None, remat=Fa
     start, context = cell.initial_carry(xs[0]), None
     times = jnp.arange(len(xs))
     if noise is not None:
-        layout, key = layout_for(cell, xs, time_major=True), jax.random.fold_in(noise.key, 0)
+        layout, key = layout_for(cell, xs, {"time_major": True}), jax.random.fold_in(noise.key, 0)
         (noisy,), (xs, context, _) = with_noise(noise, key, [Direction(cell, None)], Batch(xs, None, layout))
         cell = noisy.step
 

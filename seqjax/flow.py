@@ -44,8 +44,10 @@ def gradient_flow(
     >>> gradient_flow(halve, jnp.ones(4), carry=0.0).tolist()
     [1.0, 0.5, 0.25, 0.125]
     """
-    direction = Direction(cell, carry)
-    layout = batch_for(direction, xs, context, lengths=lengths, mask=mask, batch_ndim=batch_ndim).layout
+    batch = batch_for(
+        Direction(cell, carry), xs, context, {"lengths": lengths, "mask": mask, "batch_ndim": batch_ndim}
+    )
+    layout = batch.layout
     options: dict[str, Any] = {"lengths": lengths, "mask": mask, "context": context}
     options |= {"batch_ndim": layout.batch_ndim, "implementation": "scan"}
     # Zeros that are sharded as the carry is. Compiled, this scan does not run.

@@ -76,8 +76,6 @@ BROKEN = {
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_broken_cells(name):
-    if name == "jvp":
-        pytest.xfail("a `custom_vjp` that was traced twice has no fingerprint")
     with pytest.raises(AssertionError, match=f"fails '{name}'.*\nFix: "):
         check_cell(BROKEN[name], np.zeros(4), carry=np.ones(4), implementations=["scan"])
 

@@ -1,5 +1,6 @@
 """`resets`, `start`, rollouts by `model.step`, and scans without inputs."""
 
+import functools
 import itertools
 
 import jax
@@ -178,6 +179,25 @@ def test_a_stream_takes_resets_and_refuses_ids():
 def test_resets_mark_the_boundaries_that_ids_do(build):
     model, xs = build(), noise(3, 5, 2)
     assert_close(model(xs, resets=RESETS), model(xs, segment_ids=RESETS.cumsum(1)))
+
+
+def test_so_they_do_for_a_crf():
+    transitions = seqjax.heads.Transitions(noise(2), noise(2, 2), noise(2, seed=1))
+    marginals = functools.partial(seqjax.heads.crf_marginals, noise(3, 5, 2), transitions, lengths=[5, 3, 4])
+    assert_close(marginals(resets=RESETS), marginals(segment_ids=RESETS.cumsum(1)))
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_start_for_each_row_and_a_scan_without_inputs_on_an_explicit_mesh():
+    def run(carry, start, resets):
+        options = {"length": 5, "resets": resets, "start": start, "truncate": 2, "remat": 2}
+        return seqjax.scan(lambda h, _: (jnp.tanh(2 * h), h), carry, **options)
+
+    args = noise(2, 3), noise(2, 3, seed=1), RESETS[:2]
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        sharded = jax.jit(run)(*jax.device_put(args, jax.P("rows")))
+    assert_close(sharded, run(*args))
 
 
 @pytest.mark.usefixtures("on_cpu")

@@ -80,3 +80,11 @@ def test_a_scan_without_inputs_and_a_model_without_layers():
     assert seqjax.explain(lambda h, _: (h / 2, h), jnp.ones(3), length=4).startswith("fused")
     with pytest.raises(ValueError, match="This Linear ran no layer"):
         seqjax.explain(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), XS)
+
+
+def test_a_scan_inside_a_step_is_no_layer_and_a_compiled_step_is_heard():
+    model = seqjax.nn.Recurrent(make_cell("gru", 3, 4))
+    carry = model.initial_carry(XS[:, 0])
+    assert seqjax.explain(model.step, carry, XS, implementation="scan").startswith("scan: as requested")
+    model.step(carry, XS[:, 0])
+    assert len(headings(seqjax.explain(lambda x: model.step(carry, x), XS[:, 0]))) == 1

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from support import add, assert_close, make_cell, noise
+from support import ROOT, add, assert_close, make_cell, noise
 
 import seqjax
 
@@ -129,23 +129,18 @@ def test_the_parameters_of_an_activation_learn():
 
 @pytest.mark.parametrize("kind", [seqjax.LSTMCell, seqjax.GRUCell, seqjax.MGUCell])
 def test_those_of_either_activation_are_leaves_of_a_pure_cell(kind):
-    def by_slopes(make):
-        def total(slopes):
-            gated = dataclasses.replace(cell, activation=make(slopes[0]), gate_activation=make(slopes[1]))
-            return gated if make is as_pytree else output(gated)
+    def with_activations(first, second):
+        return dataclasses.replace(kind.init(KEY, 2, 2), activation=first, gate_activation=second)
 
-        return total
-
-    def output(cell):
+    def total(cell):
         return seqjax.scan(cell, None, noise(3, 2), implementation="scan")[1].sum()
 
-    def as_pytree(slope):
-        return jax.tree_util.Partial(jnp.multiply, slope)
+    def through_closures(first, second):
+        return total(with_activations(lambda x: first * x, lambda x: second * x))
 
-    cell, slopes = kind.init(KEY, 2, 2), jnp.array([0.5, 0.25])
-    gradient = jax.grad(output)(by_slopes(as_pytree)(slopes))
-    want = jax.grad(by_slopes(lambda slope: lambda x: slope * x))(slopes)
-    assert_close((gradient.activation, gradient.gate_activation), tuple(want))
+    slopes = jnp.float32(0.5), jnp.float32(0.25)
+    gradient = jax.grad(total)(with_activations(*(jax.tree_util.Partial(jnp.multiply, a) for a in slopes)))
+    assert_close((gradient.activation, gradient.gate_activation), jax.grad(through_closures, (0, 1))(*slopes))
 
 
 class Dropping(nnx.Module):
@@ -167,6 +162,25 @@ def test_modes_reach_a_module_inside_a_wrapper(wrap):
     model.train()
     with pytest.raises(ValueError, match="must not change an NNX module"):
         model(ONES)
+
+
+def test_a_version_1_model_with_modules_inside_its_cells_loads():
+    class Nested(nnx.Module):
+        def __init__(self, *, rngs):
+            self.wrapped = seqjax.nn.Recurrent(seqjax.Checkpointed(nnx.SimpleCell(1, 2, rngs=rngs)))
+            self.sloped = seqjax.nn.RNN(2, 2, activation=nnx.PReLU(0.25), rngs=rngs)
+
+    model = seqjax.train.load_model(ROOT / "tests/fixtures/nested-modules-v1.npz", Nested)
+    as_saved = np.array([[-0.130399, 0.295075], [-0.235636, 0.579103]])
+    assert_close(model.sloped(model.wrapped(jnp.ones((2, 1)))), as_saved)
+
+
+def test_a_new_jit_of_a_heads_method_gets_the_new_weights():
+    head = seqjax.nn.Bernoulli(1, 1, rngs=nnx.Rngs(0))
+    old = jax.jit(head.loss)
+    assert old(ONES, ONES) != pytest.approx(np.log(2))
+    nnx.update(head, jax.tree.map(jnp.zeros_like, nnx.state(head)))
+    assert jax.jit(head.loss)(ONES, ONES) == pytest.approx(np.log(2))
 
 
 @pytest.mark.parametrize("wrap", [lambda cell: cell, seqjax.Checkpointed], ids=["bare", "wrapped"])

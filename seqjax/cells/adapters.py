@@ -70,7 +70,7 @@ class FlaxCell(Wrapper):
         """None if the cell does not take inputs of this rank."""
         try:
             carry = jax.eval_shape(lambda: self._initialize_carry(input_shape))
-        except (AssertionError, IndexError, TypeError, ValueError):
+        except (AssertionError, IndexError, NotImplementedError, TypeError, ValueError):
             return None
         return [np.shape(leaf) for leaf in jax.tree.leaves(carry)]
 

@@ -18,12 +18,17 @@ ACTIVATION_FIELDS = "activation", "gate_activation"
 
 def is_built_in(cell: object) -> bool:
     """Whether a cell is seqjax's own, and so is any cell or activation that it holds, or else JAX's."""
-    if not _is_own_class(type(cell)):
+    cls: type = type(cell)
+    if not _is_own_class(cls):
         return False
-    for name, value in vars(cell).items():
-        if callable(value) and not (_is_jax_own(value) if name in ACTIVATION_FIELDS else is_built_in(value)):
-            return False
-    return True
+    fields = vars(cell)
+    if not any(map(callable, fields.values())):
+        return True
+    return all(
+        _is_jax_own(value) if name in ACTIVATION_FIELDS else is_built_in(value)
+        for name, value in fields.items()
+        if callable(value)
+    )
 
 
 def jit_if_built_in(method: Method) -> Method:
@@ -37,6 +42,7 @@ def jit_if_built_in(method: Method) -> Method:
     return cast(Method, call)
 
 
+@functools.lru_cache(64)
 def _is_own_class(cls: type) -> bool:
     return cls.__module__.startswith("seqjax.") and dataclasses.is_dataclass(cls)
 

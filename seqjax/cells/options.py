@@ -69,9 +69,10 @@ def register_with_activations(cls: type[Cell]) -> type[Cell]:
 
     def flatten(cell: Cell) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The children, and as static data their names, the names of the other fields and their values."""
+        values = get_settings(cell)
+        if not any(map(callable, values)):  # a shortcut, as this runs at every call
+            return get_arrays(cell), (arrays, settings, values)
         learned = [name for name in activations if _is_pytree(getattr(cell, name))]
-        if not learned:
-            return get_arrays(cell), (arrays, settings, get_settings(cell))
         names, others = (*arrays, *learned), tuple(name for name in settings if name not in learned)
         return operator.attrgetter(*names)(cell), (names, others, tuple(getattr(cell, n) for n in others))
 
@@ -81,7 +82,9 @@ def register_with_activations(cls: type[Cell]) -> type[Cell]:
 
     def unflatten(static: tuple[Any, ...], children: Iterable[Any]) -> Cell:
         names, others, values = static
-        return cls(**dict(zip((*names, *others), (*children, *values), strict=True)))
+        cell = object.__new__(cls)  # its settings were checked when it was first made
+        vars(cell).update(zip((*names, *others), (*children, *values), strict=True))
+        return cell
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls

@@ -2,8 +2,8 @@
 
     p(y) = exp(start[y_1] + sum_t logits[t, y_t] + sum_t pairs[y_(t-1), y_t] + end[y_T]) / Z
 
-`logits` is `[*batch, time, classes]`, and a score of -inf forbids. Every function takes `lengths`, `mask` and
-`segment_ids` as `seqjax.scan` does: a chain passes over masked steps, and each segment has its own.
+`logits` is `[*batch, time, classes]`, and a score of -inf forbids. Every function takes `lengths`, `mask`,
+`segment_ids` and `resets` as `seqjax.scan` does: a chain passes over masked steps, and each segment has one.
 """
 
 from collections.abc import Callable
@@ -41,6 +41,7 @@ def crf_log_likelihood(
     lengths: Padding = None,
     mask: Padding = None,
     segment_ids: Padding = None,
+    resets: Padding = None,
     labelled: ArrayLike | None = None,
 ) -> Array:
     """`log p(labels)` of each row, `[*batch]`; -inf if they are forbidden.
@@ -48,7 +49,7 @@ def crf_log_likelihood(
     `labels` is `[*batch, time]`. Where `labelled`, of that shape, is False, the step is real but its label is
     unknown, and is summed over.
     """
-    chain = _chain(logits, transitions, lengths, mask, segment_ids)
+    chain = _chain(logits, transitions, lengths, mask, segment_ids, resets)
     return _log_likelihood(chain, labels, labelled)[0]
 
 
@@ -60,6 +61,7 @@ def crf_loss(
     lengths: Padding = None,
     mask: Padding = None,
     segment_ids: Padding = None,
+    resets: Padding = None,
     labelled: ArrayLike | None = None,
 ) -> Array:
     """Nats a labelled step: `-crf_log_likelihood`, which with zero transitions is `cross_entropy`.
@@ -70,7 +72,9 @@ def crf_loss(
     >>> round(float(crf_loss(jnp.zeros((3, 4)), jnp.array([2, 0, -1]), zeros, lengths=2)), 4)  # log 4
     1.3863
     """
-    log_p, known = _log_likelihood(_chain(logits, transitions, lengths, mask, segment_ids), labels, labelled)
+    log_p, known = _log_likelihood(
+        _chain(logits, transitions, lengths, mask, segment_ids, resets), labels, labelled
+    )
     rows = jnp.arange(log_p.size).reshape(log_p.shape)
     require(
         log_p != -jnp.inf, rows, "Labels must use only allowed transitions. Of the rows that do not, first"
@@ -85,9 +89,10 @@ def crf_marginals(
     lengths: Padding = None,
     mask: Padding = None,
     segment_ids: Padding = None,
+    resets: Padding = None,
 ) -> Array:
     """`p(y_t = c)`, shaped like `logits` and zero at padding. It is the gradient of `log Z` by the logits."""
-    chain = _chain(logits, transitions, lengths, mask, segment_ids)
+    chain = _chain(logits, transitions, lengths, mask, segment_ids, resets)
     log_z, pull_back = jax.vjp(lambda scores: _log_partition(chain._replace(scores=scores)), chain.scores)
     return zero_padding(pull_back(jnp.where(_has_path(log_z), jnp.ones_like(log_z), jnp.nan))[0], chain.real)
 
@@ -99,6 +104,7 @@ def crf_viterbi(
     lengths: Padding = None,
     mask: Padding = None,
     segment_ids: Padding = None,
+    resets: Padding = None,
 ) -> Array:
     """The likeliest labels `[*batch, time]`: 0 at padding, and -1 in a row with a NaN or no allowed labels.
 
@@ -106,7 +112,7 @@ def crf_viterbi(
     >>> crf_viterbi(jnp.array([[3.0, 0.0], [1.0, 0.0], [1.0, 0.0]]), alternate).tolist()
     [0, 1, 0]
     """
-    return _path(_chain(logits, transitions, lengths, mask, segment_ids), None)
+    return _path(_chain(logits, transitions, lengths, mask, segment_ids, resets), None)
 
 
 def crf_sample(
@@ -117,9 +123,10 @@ def crf_sample(
     lengths: Padding = None,
     mask: Padding = None,
     segment_ids: Padding = None,
+    resets: Padding = None,
 ) -> Array:
     """An exact draw of labels, in the form of `crf_viterbi`."""
-    return _path(_chain(logits, transitions, lengths, mask, segment_ids), key)
+    return _path(_chain(logits, transitions, lengths, mask, segment_ids, resets), key)
 
 
 class _Chain(NamedTuple):
@@ -132,10 +139,15 @@ class _Chain(NamedTuple):
 
 
 def _chain(
-    logits: ArrayLike, transitions: Transitions, lengths: Padding, mask: Padding, segment_ids: Padding
+    logits: ArrayLike,
+    transitions: Transitions,
+    lengths: Padding,
+    mask: Padding,
+    segment_ids: Padding,
+    resets: Padding,
 ) -> _Chain:
     logits = widen(logits)
-    layout = layout_of(logits, lengths, mask, segment_ids)
+    layout = layout_of(logits, lengths, mask, segment_ids, resets)
     check_transitions(transitions, logits.shape[-1])
     return _build(logits, Transitions(*(jnp.asarray(part, logits.dtype) for part in transitions)), layout)
 
@@ -146,7 +158,7 @@ def _build(logits: Array, transitions: Transitions, layout: Layout) -> _Chain:
 
     def met_first(reverse: bool) -> Array:
         edge = jax.lax.cumsum(real.astype(int), real.ndim - 1, reverse) == 1
-        return edge if layout.segment_ids is None else edge | layout.from_steps(layout.restarts(reverse))
+        return edge | layout.from_steps(layout.restarts(reverse)) if layout.has_boundaries else edge
 
     first, last = met_first(False), met_first(True)
     start, end = (jnp.broadcast_to(part, logits.shape) for part in (transitions.start, transitions.end))

@@ -68,13 +68,15 @@ def real_features(vectors: jax.Array, lengths: ArrayLike | None, mask: ArrayLike
     return _expand(real_vectors(vectors, lengths, None), vectors.ndim) & real_steps(vectors, None, mask)
 
 
-def layout_of(logits: jax.Array, lengths: Any, mask: Any = None, segment_ids: Any = None) -> Layout:
+def layout_of(
+    logits: jax.Array, lengths: Any, mask: Any = None, segment_ids: Any = None, resets: Any = None
+) -> Layout:
     """The layout of `[*batch, time, classes]`, for heads in which steps depend on each other."""
     if logits.ndim < 2:
         raise ValueError(f"Expected logits [*batch, time, classes], got shape {logits.shape}.")
     mask = jnp.ones_like(logits, bool).all(-1) if mask is None else mask  # sharded like the logits
     return find_layout(
-        logits, lengths=lengths, mask=mask, segment_ids=segment_ids, batch_ndim=logits.ndim - 2
+        logits, lengths=lengths, mask=mask, segment_ids=segment_ids, resets=resets, batch_ndim=logits.ndim - 2
     )
 
 

@@ -64,7 +64,7 @@ class Converted(Recurrent):
         if not self.reverse:
             return super().__call__(x, **options)
         axes: Any = {name: options.pop(name) for name in Axes.__annotations__ if name in options}
-        layout = layout_for(read(self.forward[0]), x, **axes, time_major=self.time_major)
+        layout = layout_for(read(self.forward[0]), x, axes | {"time_major": self.time_major})
         ids = (
             layout.segment_ids if layout.resets is None else jnp.cumsum(layout.resets, layout.time_axis, int)
         )

@@ -14,9 +14,10 @@ from seqjax import heads
 from seqjax.decode.tokens import check_count
 from seqjax.heads.masking import real_features, real_vectors, zero_padding
 from seqjax.heads.mixture import MIN_SCALE
+from seqjax.nn.methods import Module
 
 
-class Head(nnx.Module):
+class Head(Module):
     """What the heads share. `states` are `[*batch, time, in_features]`; without padding, time is optional."""
 
     def __init__(self, in_features: int, outputs: int, *, rngs: nnx.Rngs) -> None:

@@ -14,7 +14,7 @@ from seqjax.cells.wrappers import innermost
 from seqjax.nn.dropout import Dropout
 from seqjax.nn.methods import Module, derived
 from seqjax.nn.parameters import Layers, leaves_of, read, structure_of
-from seqjax.sequence import stack, stack_step
+from seqjax.sequence import listening, stack, stack_step
 from seqjax.sequence.merging import Merge, check_merge, merged_width
 from seqjax.sequence.records import requested
 from seqjax.sequence.stacks import Layer, check_streamable, initial_carries, refuse_segment_ids
@@ -213,10 +213,10 @@ class Recurrent(Module):
 
         Where `reset`, `[*batch]`, is True, `x` is the first input of a new sequence.
         """
-        layers = list(self.forward)
+        layers = [*self.forward]
         structures = tuple(map(structure_of, layers))
         settings = self.residual, requested(self.implementation), batch_ndim
-        if not all(structures) or self.backward:
+        if not all(structures) or self.backward or listening.current():
             return _step(self.cells, carry, x, (reset, start, context), settings)
         leaves = list(map(leaves_of, layers))
         return _built_in_step(leaves, carry, x, (reset, start, context), structures, settings)

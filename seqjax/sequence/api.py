@@ -5,7 +5,7 @@ import jax
 from seqjax.sequence import dispatch
 from seqjax.sequence.axes import Axes, batch_for
 from seqjax.sequence.merging import Merge, check_merge, merged
-from seqjax.sequence.records import Direction, Options
+from seqjax.sequence.records import Direction, checked_options
 from seqjax.sequence.rollouts import without_inputs
 from seqjax.sequence.types import Integers, PyTree, Step
 
@@ -78,7 +78,7 @@ def scan(
     )
     direction = Direction(step, carry, start, bool(reverse))
     if jax.tree.leaves(xs):
-        batch = batch_for(direction, xs, context, **axes)
+        batch = batch_for(direction, xs, context, axes)
     else:
         direction, batch = without_inputs(direction, xs, context, length, axes)
     if length is not None and length != batch.layout.steps:
@@ -86,7 +86,7 @@ def scan(
             f"length must equal the {batch.layout.steps} steps of xs, got {length!r}. "
             "Leave it out, or pass `lengths` to mark padding."
         )
-    options = Options(implementation, return_states, truncate, remat).checked()
+    options = checked_options(implementation, return_states, truncate, remat, concatenate=False)
     (carry,), (ys,), (states,) = dispatch.run([direction], batch, options)
     return (carry, ys, states) if return_states else (carry, ys)
 
@@ -140,8 +140,8 @@ def bidirectional(
         time_major=time_major,
     )
     directions = both_directions(forward, backward, carry, start)
-    batch = batch_for(directions[0], xs, context, **axes)
-    options = Options(implementation, return_states, truncate, remat, merge == "concat").checked()
+    batch = batch_for(directions[0], xs, context, axes)
+    options = checked_options(implementation, return_states, truncate, remat, concatenate=merge == "concat")
     carries, ys, states = dispatch.run(directions, batch, options)
     outputs = merged(merge, ys, batch.layout, options.implementation)
     return (tuple(carries), outputs, tuple(states)) if return_states else (tuple(carries), outputs)

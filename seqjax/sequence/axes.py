@@ -1,7 +1,7 @@
 """Reads the axes of a step's inputs. Where two readings of the shapes both fit, it asks."""
 
 import dataclasses
-from typing import TypedDict, Unpack
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -24,40 +24,37 @@ class Axes(TypedDict, total=False):
     time_major: bool
 
 
-DESCRIPTIONS = "lengths", "mask", "segment_ids", "resets"
-
-
-def layout_for(step: Step, xs: PyTree, **axes: Unpack[Axes]) -> Layout:
+def layout_for(step: Step, xs: PyTree, axes: Axes) -> Layout:
     """`find_layout`, with what `step` says of its feature axes."""
     feature_ndim = getattr(step, "num_feature_axes", None)
     layout = find_layout(xs, feature_ndim=feature_ndim, **axes)
     if feature_ndim is not None and axes.get("batch_ndim") is None:
-        _refuse_spare_axes(xs, layout, feature_ndim, f"this cell takes {feature_ndim}")
+        _refuse_spare_axes(xs, layout, feature_ndim, "the cell takes")
     return layout
 
 
-def batch_for(direction: Direction, xs: PyTree, context: PyTree, **axes: Unpack[Axes]) -> Batch:
+def batch_for(direction: Direction, xs: PyTree, context: PyTree, axes: Axes) -> Batch:
     """`layout_for`, checked against the carry where the step says nothing of its feature axes."""
-    batch = Batch(xs, context, layout_for(direction.step, xs, **axes))
+    batch = Batch(xs, context, layout_for(direction.step, xs, axes))
     if axes.get("batch_ndim") is not None or hasattr(direction.step, "num_feature_axes"):
         return batch
-    if all(axes.get(name) is None for name in DESCRIPTIONS):
+    if not batch.layout.descriptions:
         _refuse_a_fitting_batch_of_scalars(direction, batch)
     elif not batch.layout.batch_ndim and _may_be_a_batch_of_vectors(direction.carry, batch):
-        _refuse_spare_axes(xs, batch.layout, 1, "a batch of vectors fits the carry as well")
+        _refuse_spare_axes(xs, batch.layout, 1, "the carry also fits a batch of sequences with")
     return batch
 
 
 def _refuse_spare_axes(xs: PyTree, layout: Layout, feature_ndim: int, because: str) -> None:
     """A mask `[4]` would make time of the rows of `[4, 6, 3]`, and features of its steps."""
-    smallest = min(jax.tree.leaves(xs), key=lambda leaf: leaf.ndim)
-    found = smallest.ndim - layout.batch_ndim - 1
+    leaves = jax.tree.leaves(xs)
+    found = min([leaf.ndim for leaf in leaves]) - layout.batch_ndim - 1
     if found > feature_ndim:
-        name = next(name for name in DESCRIPTIONS if getattr(layout, name) is not None)
+        name = layout.descriptions[0]
         raise ValueError(
             f"{name} of shape {getattr(layout, name).shape} leaves {found} feature axes to xs "
-            f"{smallest.shape}, but {because}. Give lengths the shape [*batch], and a mask, segment_ids "
-            f"or resets [*batch, time]; or pass `batch_ndim={layout.batch_ndim}` if this is meant."
+            f"{leaves[0].shape}, but {because} {feature_ndim}. Give lengths the shape [*batch], and a mask, "
+            f"segment_ids or resets [*batch, time]. If this is meant, pass `batch_ndim={layout.batch_ndim}`."
         )
 
 

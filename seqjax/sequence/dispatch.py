@@ -1,9 +1,7 @@
 """Takes a call along the route, as one compiled program: trace, wrap, decide, run."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,16 +11,13 @@ from jax import Array
 from seqjax import engine
 from seqjax.cells.compiling import is_built_in
 from seqjax.engine import Closure, reference
-from seqjax.sequence import associative, chunks, decisions, sharding, tracing, wrappers
+from seqjax.sequence import associative, chunks, decisions, listening, sharding, tracing, wrappers
 from seqjax.sequence.decisions import Decision
 from seqjax.sequence.layout import Marks
 from seqjax.sequence.records import Batch, Direction, Options, Outputs, Results
 from seqjax.sequence.tracing import Traced
 from seqjax.sequence.types import PyTree
 from seqjax.sequence.wrappers import Context, Inputs
-
-Listener = Callable[[Sequence[Direction], Sequence[Decision]], None]
-_listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
 
 
 class Operands(NamedTuple):
@@ -35,19 +30,9 @@ class Operands(NamedTuple):
     context: Context
 
 
-@contextlib.contextmanager
-def listening(listener: Listener | None) -> Iterator[None]:
-    """Tells `listener` the decisions of each call that is made meanwhile."""
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
-
-
 def run(directions: Sequence[Direction], batch: Batch, options: Options) -> Results:
     """Runs the directions of one layer. The results have the axes that the user gave `batch`."""
-    if (listener := _listener.get()) is not None:  # a compiled program would not decide again
+    if (listener := listening.current()) is not None:
         decided = _decide(_trace(directions, batch, options), batch, options)
         listener(directions, decided)
         return _carry_out(decided, batch, options)

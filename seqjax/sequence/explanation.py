@@ -1,6 +1,5 @@
 """`explain` makes the real call on abstract arrays, and prints the decisions that it hears of."""
 
-import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ import jax
 from seqjax import engine
 from seqjax.cells.wrappers import innermost
 from seqjax.engine import Choice
-from seqjax.sequence import dispatch
+from seqjax.sequence import listening
 from seqjax.sequence.api import scan
 from seqjax.sequence.decisions import Decision, Refused
 from seqjax.sequence.noise import NoisyCell
@@ -90,10 +89,14 @@ def _listen(
 
     def traced(tracers: list[jax.Array]) -> None:
         given = [filled(each, tracers) for each in args]
-        with dispatch.listening(listener), contextlib.suppress(Refused):  # its reason is in the last entry
+        with listening.reporting_to(listener):
             call(*given, **{name: filled(options[name], tracers) for name in sorted(options)})
 
-    jax.eval_shape(traced, list(filter(is_abstract, jax.tree.leaves((args, options)))))
+    try:
+        jax.eval_shape(traced, list(filter(is_abstract, jax.tree.leaves((args, options)))))
+    except Refused:  # the last entry has the reason
+        if not layers:
+            raise
     return [entry for layer in layers for entry in layer]
 
 

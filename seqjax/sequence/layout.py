@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from seqjax.engine.internals import is_tracer
 from seqjax.sequence.types import Integers, PyTree
 
 AnyArray = Array | np.ndarray
+DESCRIPTIONS = "lengths", "mask", "segment_ids", "resets"
 
 
 class Marks(NamedTuple):
@@ -26,7 +26,7 @@ class Marks(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # every call makes one, and a frozen one takes a microsecond
 class Layout:
     """Where a batch's rows, real steps and boundaries are. Inside the library it is `[rows, time, ...]`."""
 
@@ -49,6 +49,11 @@ class Layout:
     @property
     def rows(self) -> int:
         return math.prod(self.batch_shape)
+
+    @property
+    def descriptions(self) -> list[str]:
+        """The names of the arrays that were given."""
+        return [name for name in DESCRIPTIONS if getattr(self, name) is not None]
 
     @property
     def has_boundaries(self) -> bool:
@@ -139,7 +144,8 @@ def find_layout(
 ) -> Layout:
     """Works out the axes of `xs`, and checks everything that describes them."""
     leaves = jax.tree.leaves(xs)
-    if not leaves or not all(getattr(leaf, "ndim", 0) for leaf in leaves):
+    shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
+    if not shapes or not all(shapes):
         raise ValueError(
             "xs must be an array [*batch, time, *features] or a pytree of such arrays, "
             f"got {len(leaves)} leaves of which not all have a time axis. Convert a list with `jnp.asarray`."
@@ -147,7 +153,7 @@ def find_layout(
     lengths, mask, segment_ids, resets = map(as_array, (lengths, mask, segment_ids, resets))
     if batch_ndim is None:
         batch_ndim = _infer_batch_ndim(leaves, lengths, [mask, segment_ids, resets], feature_ndim)
-    leading = _batch_and_time(leaves, batch_ndim)
+    leading = _batch_and_time(shapes, batch_ndim)
     batch_shape, steps = (leading[1:], leading[0]) if time_major else (leading[:-1], leading[-1])
     if lengths is not None:
         _check_lengths(lengths, batch_shape, steps)
@@ -204,17 +210,16 @@ def _infer_batch_ndim(
     return max(ranks.pop() - 2, 0)
 
 
-def _batch_and_time(leaves: Sequence[AnyArray], batch_ndim: int) -> tuple[int, ...]:
+def _batch_and_time(shapes: Sequence[tuple[int, ...]], batch_ndim: int) -> tuple[int, ...]:
     """The sizes of the leading axes, which all leaves share."""
-    shapes = [leaf.shape for leaf in leaves]
-    if not isinstance(batch_ndim, numbers.Integral) or not 0 <= batch_ndim < min(map(len, shapes)):
+    if not isinstance(batch_ndim, int | np.integer) or not 0 <= batch_ndim < min(map(len, shapes)):
         raise ValueError(
             f"xs must have {batch_ndim!r} batch axes and a time axis, but has shapes {shapes}. The batch "
             "axes are `batch_ndim` many, or those of lengths [*batch], or of a mask, segment_ids or resets "
             "[*batch, time]."
         )
     leading = shapes[0][: batch_ndim + 1]
-    if any(shape[: batch_ndim + 1] != leading for shape in shapes):
+    if len(shapes) > 1 and any(shape[: batch_ndim + 1] != leading for shape in shapes):
         raise ValueError(f"All leaves of xs must have the same batch and time axes, got shapes {shapes}.")
     return leading
 
@@ -249,7 +254,9 @@ def _checked_ids(ids: AnyArray, shape: tuple[int, ...]) -> AnyArray:
 
 
 def _check_type(name: str, array: AnyArray, shape: tuple[int, ...], meaning: str, kinds: str) -> None:
-    kind = "f" if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype.kind
+    kind = array.dtype.kind
+    if kind == "V" and jnp.issubdtype(array.dtype, jnp.floating):  # bfloat16
+        kind = "f"
     if array.shape != shape or (kind not in kinds and array.size):
         raise ValueError(
             f"{name} must hold {meaning} of xs, in shape {shape}; got {array.dtype} of shape {array.shape}. "

@@ -15,7 +15,7 @@ AUTOMATIC_CHUNKS = -1  # `remat=True`, once it is checked
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Direction:
     """One direction of a layer, with the arguments of `scan` that have these names."""
 
@@ -39,18 +39,20 @@ class Options(NamedTuple):
     implementation: str | None
     return_states: bool = False
     truncate: int | None = None
-    remat: bool | int = False
+    remat: int = 0  # the steps in a chunk, 0 for no chunks, or `AUTOMATIC_CHUNKS`
     concatenate: bool = False
 
-    def checked(self) -> "Options":
-        if self.truncate is not None and not is_size(self.truncate):
-            raise ValueError(f"truncate must be a positive number of steps, or None; got {self.truncate!r}.")
-        if not isinstance(self.remat, bool | None) and not is_size(self.remat):
-            raise ValueError(f"remat must be True, False or a positive number of steps; got {self.remat!r}.")
-        # As a key of a cache True equals 1, and a chunk of one step is not what True asks for.
-        remat = AUTOMATIC_CHUNKS if self.remat is True else int(self.remat or 0)
-        implementation = requested(self.implementation)
-        return Options(implementation, bool(self.return_states), self.truncate, remat, self.concatenate)
+
+def checked_options(
+    implementation: str | None, return_states: bool, truncate: int | None, remat: int, concatenate: bool
+) -> Options:
+    if truncate is not None and not is_size(truncate):
+        raise ValueError(f"truncate must be a positive number of steps, or None; got {truncate!r}.")
+    if remat is True:  # as a key of `jit`'s cache, True would equal 1
+        remat = AUTOMATIC_CHUNKS
+    elif remat is not False and remat is not None and not is_size(remat):
+        raise ValueError(f"remat must be True, False or a positive number of steps; got {remat!r}.")
+    return Options(requested(implementation), bool(return_states), truncate, int(remat or 0), concatenate)
 
 
 class Outputs(NamedTuple):
@@ -70,10 +72,13 @@ class Results(NamedTuple):
 
 def requested(implementation: str | None) -> str | None:
     """The implementation that the caller names, or else the environment."""
-    source, known = "implementation", [*IMPLEMENTATIONS, "parallel"]
-    if implementation is None:
-        source, known = "SEQJAX_IMPLEMENTATION", [*IMPLEMENTATIONS]
-        implementation = os.environ.get(source) or None
-    if implementation is not None and implementation not in known:
-        raise ValueError(f"{source} must be one of {known}, or unset; got {implementation!r}.")
-    return implementation
+    if implementation is not None:
+        return _one_of((*IMPLEMENTATIONS, "parallel"), implementation, "implementation")
+    default = os.environ.get("SEQJAX_IMPLEMENTATION")
+    return _one_of(IMPLEMENTATIONS, default, "SEQJAX_IMPLEMENTATION") if default else None
+
+
+def _one_of(known: tuple[str, ...], name: str, source: str) -> str:
+    if name not in known:
+        raise ValueError(f"{source} must be one of {list(known)}, or unset; got {name!r}.")
+    return name

@@ -11,8 +11,8 @@ from jax import Array
 
 from seqjax.cells.base import STATIC
 from seqjax.sequence import sharding
-from seqjax.sequence.axes import DESCRIPTIONS, Axes
-from seqjax.sequence.layout import as_array, find_layout
+from seqjax.sequence.axes import Axes
+from seqjax.sequence.layout import DESCRIPTIONS, as_array, find_layout
 from seqjax.sequence.records import Batch, Direction
 from seqjax.sequence.types import PyTree, Step
 

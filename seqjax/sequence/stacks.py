@@ -68,10 +68,11 @@ def stack(
     by_layer = _directions_by_layer(layers, carry, start)
     if len(layers) > 1 or residual or noise is not None:
         axes: Axes = {name: options[name] for name in Axes.__annotations__ if name in options}  # type: ignore[assignment]
-        layout = batch_for(by_layer[0][0], xs, context, **axes).layout
+        layout = batch_for(by_layer[0][0], xs, context, axes).layout
         options["batch_ndim"] = layout.batch_ndim  # later layers' inputs may have other feature axes
 
-    finals, states, shapes = [], [], [_shapes(xs)]
+    finals, states = [], []
+    shapes = [_shapes(xs)] if residual else []
     for index, directions in enumerate(by_layer):
         inputs = between(xs) if between is not None and index else xs
         given = context
@@ -81,9 +82,10 @@ def stack(
                 noise, key, directions, Batch(inputs, context, layout)
             )
         final, ys, *every_state = _run_layer(directions, inputs, merge, context=given, **options)
-        shapes.append(_shapes(ys))
-        if residual and shapes[-1] == shapes[-2]:
-            ys = jax.tree.map(jnp.add, ys, xs if index else _without_padding(xs, layout))
+        if residual:
+            shapes.append(_shapes(ys))
+            if shapes[-1] == shapes[-2]:
+                ys = jax.tree.map(jnp.add, ys, xs if index else _without_padding(xs, layout))
         xs = ys
         finals.append(final)
         states += every_state
@@ -230,7 +232,7 @@ def _as_a_sequence(x: PyTree) -> PyTree:
 
 def _layout_of_a_step(layers: Sequence[Layer], xs: PyTree, batch_ndim: int | None) -> Layout:
     first = _directions(layers[0], None, None)[0].step
-    return layout_for(first, xs, batch_ndim=batch_ndim, time_major=True)
+    return layout_for(first, xs, Axes(batch_ndim=batch_ndim, time_major=True))
 
 
 def _shapes(tree: PyTree) -> PyTree:

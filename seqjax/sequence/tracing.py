@@ -11,7 +11,7 @@ from jax import Array
 from seqjax.cells.adapters import as_cell
 from seqjax.cells.base import STATIC
 from seqjax.engine import Closure, close, internals
-from seqjax.sequence import associative, carries, purity
+from seqjax.sequence import associative, carries, listening, purity
 from seqjax.sequence.layout import Layout
 from seqjax.sequence.records import Batch, Direction, Outputs
 from seqjax.sequence.types import PyTree, Step, Types
@@ -38,7 +38,7 @@ class Traced:
         initial_carry: `x -> carry` on one row, if a sequence starts from it.
         linear: the step's parallel form, if that is to run.
         carry: the user's, or None.
-        start: what a new sequence begins from, for each leaf of the carry. None leaves it to `initial_carry`.
+        start: what a new sequence begins from, by leaf of the carry, if that is not `initial_carry`.
         structure: that of the step's `Arguments`.
     """
 
@@ -166,7 +166,7 @@ def _close_step(
 
 def _call(cell: Step, carry: PyTree, x: PyTree, context: PyTree) -> tuple[PyTree, PyTree]:
     try:
-        with purity.refusing_nnx_updates():
+        with purity.refusing_nnx_updates(), listening.reporting_to(None):  # a scan in a step is no layer
             result = cell(carry, x) if context is None else cell(carry, x, context)
     except (TypeError, ValueError) as error:
         shapes = jax.tree.map(lambda a: list(jnp.shape(a)), (carry, x))

@@ -1,5 +1,6 @@
 """Between a pytree of device arrays and named NumPy arrays, the form in which both are stored."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Tree = TypeVar("Tree")
+IN_AN_ACTIVATION = re.compile(r"(forward|backward)/\d+/(cell_)*(gate_)?activation/")
 
 
 def to_arrays(tree: object) -> dict[str, np.ndarray]:
@@ -22,6 +24,7 @@ def from_arrays(arrays: Mapping[str, np.ndarray], like: Tree, *, promote: bool =
     With `promote`, an array of another type than its leaf takes the wider of the two.
     """
     expected = _named_leaves(like)
+    arrays = _with_modules_in_cells(arrays, expected)
     if differing := sorted(arrays.keys() ^ expected.keys()):
         side = "the model" if differing[0] in expected else "the stored state"
         raise ValueError(f"only {side} has {differing[0]}")
@@ -32,6 +35,23 @@ def from_arrays(arrays: Mapping[str, np.ndarray], like: Tree, *, promote: bool =
 def is_plain(dtype: np.dtype) -> bool:
     """Whether NumPy's file format knows the type. Others, such as bfloat16, are stored as raw bytes."""
     return dtype.type.__module__ == "numpy"
+
+
+def _with_modules_in_cells(
+    arrays: Mapping[str, np.ndarray], expected: Mapping[str, Any]
+) -> dict[str, np.ndarray]:
+    """Migrates what seqjax 0.1.0 stored of a module inside a pytree cell.
+
+    It joined the module's names with "_", and left out an activation's parameters, which never changed.
+    """
+    migrated = dict(arrays)
+    unused = {name.replace("/", "_"): name for name in arrays.keys() - expected.keys()}
+    for name in expected.keys() - arrays.keys():
+        if old_name := unused.pop(name.replace("/", "_"), None):
+            migrated[name] = migrated.pop(old_name)
+        elif IN_AN_ACTIVATION.search(name) and isinstance(expected[name], jax.Array | np.ndarray):
+            migrated[name] = to_arrays([expected[name]])["0"]
+    return migrated
 
 
 def _restored(name: str, stored: np.ndarray, leaf: Any, promote: bool) -> Any:
