@@ -129,7 +129,7 @@ def test_values_and_gradients_with_a_learned_carry_and_recurrent_dropout(name, o
         return jnp.sin(ys).sum(), ys
 
     (gradients, ys), kernels = compiled_with_kernels(jax.grad(loss, (0, 1, 2), has_aux=True), cell, start, xs)
-    assert kernels == (0 if name == "ConvLSTM" else 2)
+    assert kernels == 2
 
     def textbook_loop(cell, start, xs):
         outputs = np.zeros(ys.shape, xs.dtype)

@@ -44,7 +44,7 @@ def test_a_function_with_tokens_a_counter_and_a_context():
         return {"h": h, "count": carry["count"] + 1}, h
 
     options = {"carry": {"h": 0.5, "count": 0}, "context": 0.3}
-    assert check_cell(step, 9, implementations=["fused", "parallel", "xla"], **options) == ["xla"]
+    assert check_cell(step, 9, implementations=["fused", "parallel", "xla"], **options) == ["fused", "xla"]
 
 
 @jax.custom_jvp
