@@ -1,4 +1,4 @@
-"""Times seqjax beside every installed peer, and writes docs/benchmarks.md and docs/benchmarks.png."""
+"""Times seqjax beside every installed peer, and writes docs/benchmarks.md, its plot and docs/steps.md."""
 
 import json
 import os
@@ -9,7 +9,10 @@ from pathlib import Path
 
 import tyro
 
-SUITES = (
+from benchmarks import report, steps
+from benchmarks.steps import page
+
+LAYER_SUITES = (
     "ragged",
     "dense",
     "unfused",
@@ -21,12 +24,14 @@ SUITES = (
     "scaling",
     "tagger",
 )
+SUITES = LAYER_SUITES + steps.SUITES
 AVX2_ONLY = {
     "SEQJAX_ISA": "avx2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
+    "OPENBLAS_CORETYPE": "Haswell",
 }
 
 
@@ -39,10 +44,11 @@ def main(
     """Times seqjax beside every installed peer, each suite in a process of its own.
 
     Args:
-        suites: What to run. The report also covers what earlier runs left in `results`.
+        suites: What to run. A page is rewritten if one of its suites ran, and also covers what earlier
+            runs left in `results`.
         seed: Draws the shapes of the suite "drawn". By default a new one, which is printed.
         results: Where each suite's measurements go, as JSON.
-        docs: Where benchmarks.md and benchmarks.png go.
+        docs: Where benchmarks.md, benchmarks.png and steps.md go.
     """
     if unknown := set(suites) - set(SUITES):
         sys.exit(f"The suites are {', '.join(SUITES)}; got {', '.join(unknown)}.")
@@ -50,15 +56,24 @@ def main(
     print(f"seed {seed}", flush=True)
     results.mkdir(parents=True, exist_ok=True)
     for suite in suites:
-        command = [sys.executable, "-m", "benchmarks.suites", suite, str(seed), results / f"{suite}.json"]
-        subprocess.run(command, env=os.environ | (AVX2_ONLY if suite == "avx2" else {}), check=True)
+        if suite in LAYER_SUITES:
+            arguments = ["benchmarks.suites", suite, str(seed), results / f"{suite}.json"]
+        else:
+            arguments = ["benchmarks.steps", suite, results]
+        environment = os.environ | (AVX2_ONLY if suite.endswith("avx2") else {})
+        subprocess.run([sys.executable, "-m", *arguments], env=environment, check=True)
 
-    from benchmarks import report
+    if set(suites) & set(LAYER_SUITES):
+        report.write(load(LAYER_SUITES, results), docs)
+    if set(suites) & set(steps.SUITES) and (measured := load(steps.SUITES, results)):
+        page.write(measured, docs)
+        if faults := [text for result in measured.values() for text in page.disagreements(result)]:
+            sys.exit("\n".join(faults))
 
-    paths = {suite: results / f"{suite}.json" for suite in SUITES}
-    report.write(
-        {suite: json.loads(path.read_text()) for suite, path in paths.items() if path.exists()}, docs
-    )
+
+def load(suites, folder):
+    paths = {suite: folder / f"{suite}.json" for suite in suites}
+    return {suite: json.loads(path.read_text()) for suite, path in paths.items() if path.exists()}
 
 
 tyro.cli(main)

@@ -115,8 +115,7 @@ def tagger():
     return [{"case": "one epoch", "seconds": importlib.import_module("benchmarks.tagger").measure()}]
 
 
-def machine():
-    names = ["jax", "flax", "llvmlite", "torch", "onnxruntime", "keras"]
+def machine(names=("jax", "flax", "llvmlite", "torch", "onnxruntime", "keras")):
     versions = [
         f"{name} {importlib.metadata.version(name)}" for name in names if importlib.util.find_spec(name)
     ]

@@ -21,12 +21,12 @@ def seconds_of(run):
     return time.perf_counter() - start
 
 
-def in_turns(runs, rounds=5, turn=0.08):
+def in_turns(runs, rounds=5, turn=0.08, rest=REST):
     """Each function's seconds a call: the median over rounds of its median in a turn."""
     medians = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            time.sleep(REST)
+            time.sleep(rest)
             times, end = [], time.perf_counter() + turn
             while not times or time.perf_counter() < end:
                 times.append(seconds_of(run))
