@@ -1,8 +1,9 @@
 """Fuzzes the CPU kernel: `python tests/fuzz.py FIRST_SEED STOP_SEED [--workers N]`.
 
-Each seed is a random step, shape, instruction set and division among threads. Its outputs and gradients are
-computed twice, with guard pages before and then after every buffer, and compared with the `lax.scan`
-implementation run in NumPy's float64. Seeds run in subprocesses, and each prints one verdict:
+Each seed is a random step, shape, instruction set, form of the kernel and division among threads. Its outputs
+and gradients are computed twice, with guard pages before and then after every buffer, and compared with the
+`lax.scan` implementation run in NumPy's float64. A third run, whose operands another thread keeps filling
+with noise, must only not crash. Seeds run in subprocesses, and each prints one verdict:
 
     ok          it ran wholly on kernels, and matched
     declined    the kernel does not serve the step or its derivative, or XLA cannot compile the rest
@@ -21,6 +22,7 @@ import signal
 import subprocess
 import sys
 import traceback
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +32,9 @@ import random_steps
 from guard_pages import Guards
 from support import assert_close
 
-from seqjax.engine.backends.cpu import host, settings
+from seqjax.engine.backends import xla
+from seqjax.engine.backends.cpu import forms, host, program, settings
+from seqjax.engine.loop import derivatives
 
 CHOICES = random_steps.Choices(
     rows=[*range(1, 14), *range(1, 14), 23, 37, 47, 48, 49, 64, 97, 131],
@@ -46,16 +50,22 @@ CHOICES = random_steps.Choices(
         lambda a: (1 + abs(a)) ** -1.5,
         lambda a: jnp.where((a > 2).any(), -a, a),
     ],
+    share_of_arrays=0.7,
 )
-# Besides the measured constants, some that make even small cases split their rows, or else their columns.
-DIVISIONS = [
-    {
-        name: getattr(settings, name)
-        for name in ("CYCLES_FOR_A_THREAD", "CACHED_WEIGHTS", "WEIGHTS_FOR_A_MEMBER")
-    },
-    {"CYCLES_FOR_A_THREAD": 1},
-    {"CYCLES_FOR_A_THREAD": 1, "CACHED_WEIGHTS": 1, "WEIGHTS_FOR_A_MEMBER": 1},
+# Each group has the measured constants, and others that take even small cases down the paths of large ones.
+OVERRIDES = [
+    [
+        {},
+        {(settings, "CYCLES_FOR_A_THREAD"): 1},
+        {(settings, name): 1 for name in ("CYCLES_FOR_A_THREAD", "CACHED_WEIGHTS", "WEIGHTS_FOR_A_MEMBER")},
+    ],
+    [{}, {(settings, "SECOND_CACHE_BYTES"): 1, (settings, "FEWEST_REPLAYED_STEPS"): 2}],
+    [{}, {(program, "SMALLEST_MATRIX"): 1}],
+    [{}, {(forms, "SMALLEST_PART"): 1, (forms, "LARGEST_PART"): 1, (forms, "MOST_REPEATED_WORK"): 99}],
+    [{}, *({(forms, "is_quicker_in_lanes"): lambda *_, it=it: it} for it in (False, False, True))],
+    [{}, {(derivatives, "repays_replay"): lambda *_: True}],
 ]
+DEFAULTS = {place: getattr(*place) for group in OVERRIDES for override in group for place in override}
 # For a precision of products: the tolerance, and the significant bits at which the oracle must be stable.
 PRECISIONS = {None: (2e-4, range(18, 25)), "BF16_BF16_F32": (3e-2, range(8, 12))}
 QUICK_XLA = {"xla_backend_optimization_level": 0}  # for the code around the kernels only
@@ -69,7 +79,8 @@ def verdict(seed, guards):
     rng = random.Random(f"settings {seed}")
     os.environ["SEQJAX_ISA"] = rng.choice(list(host.available_targets()))
     os.environ["PJRT_NPROC"] = str(rng.choice([1, 2, 3, 4, 7]))
-    vars(settings).update(DIVISIONS[0] | rng.choice(DIVISIONS))
+    for (module, name), value in functools.reduce(dict.__or__, map(rng.choice, OVERRIDES), DEFAULTS).items():
+        setattr(module, name, value)
     precision = "BF16_BF16_F32" if rng.random() < 0.1 else None
     wanted = rng.choice([(0, 1, 2, 3)] * 4 + [(0,), (1,), (2,), (0, 3)])
     also_plain = rng.random() < 0.1  # without residuals to save, the forward kernel is another
@@ -77,17 +88,22 @@ def verdict(seed, guards):
 
     def run(implementation, *args):
         fun = functools.partial(loss, implementation)
-        return jax.grad(fun, wanted, has_aux=True)(*args), fun(*args)[1] if also_plain else ()
+        results = (
+            jax.grad(fun, wanted, has_aux=True, allow_int=True)(*args),
+            fun(*args)[1] if also_plain else (),
+        )
+        return [a for a in jax.tree.leaves(results) if a.dtype != jax.dtypes.float0]
 
     with jax.default_matmul_precision(precision):
         oracle = jax.make_jaxpr(run, static_argnums=0)("scan", *args)
         try:
-            fused = jax.jit(functools.partial(run, "fused")).lower(*args).compile(QUICK_XLA)
+            with mock.patch.object(xla, "run", wraps=xla.run) as portable:
+                fused = jax.jit(functools.partial(run, "fused")).lower(*args).compile(QUICK_XLA)
         except (ValueError, jax.errors.JaxRuntimeError) as error:  # XLA lacks some bfloat16 vector products
             if not any(cause in str(error) for cause in ("cannot run this step", "Algorithm not supported")):
                 raise
             return "declined"
-    if " while(" in fused.as_text():
+    if portable.called:
         return "declined"
 
     results = []
@@ -96,6 +112,9 @@ def verdict(seed, guards):
         results.append(jax.block_until_ready(fused(*args)))
         assert guards.calls > calls
     np.testing.assert_equal(*jax.device_get(results))
+    guards.side, guards.scribbles = rng.choice(["before", "after"]), True
+    jax.block_until_ready(fused(*args))
+    guards.scribbles = False
     try:
         return _compare(results[0], oracle, jax.tree.leaves(args), *PRECISIONS[precision])
     except AssertionError:  # a tie may arise in XLA's float32 alone, and then `lax.scan` has it too
@@ -129,7 +148,7 @@ def run_here(seeds):
         try:
             outcome = verdict(seed, guards)
         except Exception as error:
-            traceback.print_exc()
+            traceback.print_exc(limit=-4, chain=False)
             outcome = f"FAILED with {type(error).__name__}"
         print(outcome, flush=True)
 

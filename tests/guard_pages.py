@@ -6,6 +6,8 @@ A kernel's scratch and packed weights are among its results, so they are guarded
 import ctypes
 import math
 import mmap
+import random
+import threading
 
 from seqjax.engine.backends.cpu.runtime import compiler
 from seqjax.engine.backends.cpu.runtime.launch import ITEM_SIZES, OFFSETS
@@ -35,7 +37,7 @@ def _buffers(frame, table):
 class _Moved:
     """Points a buffer at guarded memory. An operand is read-only there, and a result starts as NaN."""
 
-    def __init__(self, pointer, size, is_result, side):
+    def __init__(self, pointer, size, is_result, side, is_read_only):
         self.pointer, self.size, self.is_result, self.home = pointer, size, is_result, pointer.value
         room = -(-size // PAGE) * PAGE
         self.memory = mmap.mmap(-1, room + 2 * GUARD, mmap.MAP_PRIVATE)
@@ -45,6 +47,7 @@ class _Moved:
         errors = [mprotect(guard, GUARD, 0) for guard in (start - GUARD, start + room)]
         if not is_result:
             ctypes.memmove(pointer.value, self.home, size)
+        if is_read_only and not is_result:
             errors.append(mprotect(start, room, mmap.PROT_READ))
         assert not any(errors)
 
@@ -55,16 +58,38 @@ class _Moved:
         self.memory.close()
 
 
+def _while_scribbling(handler, frame, operands):
+    """Calls the handler again and again, until another thread has rewritten every operand several times."""
+    rng = random.Random(0)
+    largest = max(buffer.size for buffer in operands)
+    sparse = bytes(rng.choice(b"\0\0\1") for _ in range(251)) * (largest // 251 + 1)
+    fillings = [rng.randbytes(largest), sparse, bytes(largest), b"\1" * largest, b"\xff" * largest]
+
+    def scribble(rounds):
+        for _ in range(rounds):
+            for buffer in operands:
+                ctypes.memmove(buffer.pointer.value, rng.choice(fillings), buffer.size)
+
+    scribble(1)
+    scribbler = threading.Thread(target=scribble, args=[8])
+    scribbler.start()
+    while (error := handler(frame)) is None and scribbler.is_alive():
+        pass
+    scribbler.join()
+    return error
+
+
 class Guards:
     """Wraps the handler of every kernel that this process compiles from now on.
 
     Attributes:
         side: whether the page that touches each buffer is "before" or "after" it.
+        scribbles: whether to fill the operands with noise, before a call and all the while that it runs.
         calls: how many guarded calls have ended.
     """
 
     def __init__(self):
-        self.side, self.calls, self._wrappers = "after", 0, []
+        self.side, self.scribbles, self.calls, self._wrappers = "after", False, 0, []
         self._load, compiler.load = compiler.load, self._load_wrapped
 
     def _load_wrapped(self, *args):
@@ -76,11 +101,12 @@ class Guards:
         if _word(frame + OFFSETS["CallFrame.extension_start"]).value:  # XLA only asks for the version
             return handler(frame)
         moved = [
-            _Moved(pointer, size, table == "rets", self.side)
+            _Moved(pointer, size, table == "rets", self.side, is_read_only=not self.scribbles)
             for table in ("args", "rets")
             for pointer, size in _buffers(frame, table)
         ]
-        error = handler(frame)
+        operands = [buffer for buffer in moved[1:] if not buffer.is_result]  # the first is a constant of ours
+        error = _while_scribbling(handler, frame, operands) if self.scribbles else handler(frame)
         for buffer in moved:
             buffer.restore()
         self.calls += 1

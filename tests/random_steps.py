@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import random_arrays
 from support import assert_close, noise
 
 import seqjax
@@ -33,6 +34,7 @@ class Choices(NamedTuple):
     steps: Sequence[int] = (1, 2, 5, 11)
     widths: Sequence[int] = (1, 2, 3, 7, 15, 16, 17, 33, 64, 70, 100)
     unary: Sequence[Callable] = UNARY
+    share_of_arrays: float = 0  # of the cases, which are otherwise steps on vectors
 
 
 def random_step(seed, unary, weights, carry, x, context):
@@ -68,15 +70,36 @@ def random_step(seed, unary, weights, carry, x, context):
     )
 
 
-def random_case(seed, choices):
-    """A function `(implementation, *args) -> (loss, outputs)`, and its four arguments."""
-    rng = random.Random(-seed)
-    rows, steps = rng.choice(choices.rows), rng.choice(choices.steps)
+def _vector_case(seed, rng, choices, rows, steps):
     weights = noise(WIDEST, WIDEST, seed=seed) / 12, noise(WIDEST, seed=seed)
     *carry, context = (
         noise(rows, rng.choice(choices.widths), seed=seed + i) for i in range(rng.randint(2, 4))
     )
-    xs, draws = noise(rows, steps, rng.choice(choices.widths), seed=seed), np.random.default_rng(seed)
+    xs = noise(rows, steps, rng.choice(choices.widths), seed=seed)
+    return functools.partial(random_step, seed, choices.unary), (weights, carry, xs, context)
+
+
+def _array_case(seed, rng, choices, rows, steps):
+    """Its integers are not differentiated, and some are no valid index."""
+    sizes, draws = random_arrays.random_sizes(rng), np.random.default_rng(seed)
+    *state, context = (
+        noise(rows, *random_arrays.random_shape(rng, sizes), seed=seed + i) for i in range(rng.randint(2, 3))
+    )
+    xs = noise(rows, steps, *random_arrays.random_shape(rng, sizes), seed=seed + 9)
+    counts, tokens = draws.integers(0, 5, rows, np.int32), draws.integers(-2, 7, (rows, steps), np.int32)
+    step = functools.partial(random_arrays.random_step, seed, sizes)
+    return step, (noise(random_arrays.TABLE, seed=seed), (state, counts), (xs, tokens), context)
+
+
+def random_case(seed, choices):
+    """A function `(implementation, *args) -> (loss, outputs)`, and its four arguments."""
+    rng, draws = random.Random(-seed), np.random.default_rng(seed)
+    rows, steps = rng.choice(choices.rows), rng.choice(choices.steps)
+    if choices.share_of_arrays and rng.random() < choices.share_of_arrays:
+        rows = min(rows, 37)
+        step_of, args = _array_case(seed, rng, choices, rows, steps)
+    else:
+        step_of, args = _vector_case(seed, rng, choices, rows, steps)
     ragged = {
         "lengths": draws.integers(0, steps + 1, rows),
         "mask": draws.random((rows, steps)) < 0.8,
@@ -86,16 +109,19 @@ def random_case(seed, choices):
     direction = rng.choice(["forward", "backward", "both"])
 
     def loss(implementation, weights, carry, xs, context):
-        step = functools.partial(random_step, seed, choices.unary, weights)
-        common = {"context": context, "start": 0, "implementation": implementation, **options}
+        step = functools.partial(step_of, weights)
+        common = {"context": context, "implementation": implementation, "batch_ndim": 1, **options}
+        if "segment_ids" in options:
+            common["start"] = jax.tree.map(lambda a: np.zeros(a.shape[1:], a.dtype), carry)
         if direction == "both":
-            other = functools.partial(random_step, seed, choices.unary, [-w for w in weights])
+            other = functools.partial(step_of, jax.tree.map(jnp.negative, weights))
+            common["start"] = (common["start"],) * 2 if "start" in common else None
             outputs = seqjax.bidirectional(step, other, (carry, carry), xs, **common)
         else:
             outputs = seqjax.scan(step, carry, xs, reverse=direction == "backward", **common)
         return sum(jnp.sin(a).sum() for a in jax.tree.leaves(outputs)), outputs
 
-    return loss, (weights, carry, xs, context)
+    return loss, args
 
 
 def check(seed, implementations):

@@ -57,7 +57,7 @@ def scan_operand_counts(eqn: Equation) -> tuple[int, int]:
 
 def is_from_jax(jaxpr: Any) -> bool:
     """Whether a jaxpr is the body of one of JAX's own functions, such as `jnp.where`."""
-    return os.path.dirname(jax.__file__) in getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info
+    return os.path.dirname(jax.__file__) in str(getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info)
 
 
 def at_source_of(eqn: Equation) -> AbstractContextManager[Any]:

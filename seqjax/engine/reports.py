@@ -9,8 +9,8 @@ from seqjax.engine.loop import derivatives
 from seqjax.engine.loop.contract import Loop, Replay
 from seqjax.engine.loop.partition import by_phase
 from seqjax.engine.loop.refusals import Unsupported
-from seqjax.engine.loop.residuals import byte_count
 from seqjax.engine.loop.step import flat
+from seqjax.engine.loop.work import byte_count
 from seqjax.engine.tracing.closure import Closure, PyTree
 
 

@@ -17,7 +17,7 @@ from seqjax.engine.loop.batching import TRACK_AXES
 from seqjax.engine.loop.contract import KernelUse, Loop
 from seqjax.engine.loop.finalize import CUSTOM_CALLS
 from seqjax.engine.loop.normalise import normalise
-from seqjax.engine.loop.partition import Invariant, Partition, hoist, is_large_lookup, partition
+from seqjax.engine.loop.partition import Invariant, Partition, hoist, is_large_lookup, partition, spelled_out
 from seqjax.engine.loop.refusals import Unsupported, describe, refusal
 from seqjax.engine.loop.step import Inputs, Outputs, Step, flat, types_of
 from seqjax.engine.tracing import custom_rules, jaxprs
@@ -65,7 +65,11 @@ def stage(code: Code, leaves: Leaves, platform: str | None) -> Staged:
         arguments[leaves.carry : first_context],
     )
     traced = Step(jaxpr.eqns, inputs, Outputs(results[: leaves.carry], results[leaves.carry :], []), {})
-    invariant, normalised = hoist(normalise(traced), stays=custom_rules.has_nonlinear_vjp)
+    straight = normalise(traced)
+    kept = spelled_out(straight, of_literals_only=True)
+    invariant, normalised = hoist(
+        straight, lambda eqn: eqn.outvars[0] in kept or custom_rules.has_nonlinear_vjp(eqn)
+    )
     real = complex_pairs.in_pairs(normalised)
     kernel = choice.KERNELS.get(platform or "")
 

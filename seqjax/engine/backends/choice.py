@@ -77,7 +77,12 @@ def _why_not_the_kernel(loop: Loop, rows: int, steps: int, platform: str) -> str
     except Unsupported as why:
         return str(why)
     if loop.kernel == "if faster" and not KERNELS[platform].is_faster(loop, rows, steps):
-        return f"the {platform} kernel has not been measured faster on this device at this size"
+        how = (
+            "is estimated to be slower"
+            if platform == "cpu"
+            else "has not been measured faster on this device"
+        )
+        return f"the {platform} kernel {how} at this size"
     return None
 
 

@@ -102,6 +102,7 @@ class Builder:
     def broadcast(self, tensor: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
         """As `lax.broadcast_in_dim`. What is repeated is stored first, so that it is computed only once."""
         is_work = any(piece.node.args and piece.node.reads_memory for piece in tensor.pieces)
+        is_work = is_work or len(tensor.pieces) > 1
         if math.prod(shape) > tensor.size and is_work and self.policy.stores_to_save_work:
             tensor = self.stored(tensor)
         sources = {new: old for old, new in enumerate(axes) if tensor.shape[old] == shape[new]}

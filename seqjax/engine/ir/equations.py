@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.engine import internals
-from seqjax.engine.internals import Aval, Equation
+from seqjax.engine.internals import Atom, Aval, Equation
 from seqjax.engine.ir import lookups, ops, tensors
 from seqjax.engine.ir.builder import Builder
 from seqjax.engine.ir.nodes import BOOL, FLOAT32, INT32, Access, Shape
@@ -38,6 +38,11 @@ REDUCTIONS = {
 MOST_ELEMENTS = 2**31 - 1  # offsets are 32-bit
 
 
+def shape_of(atom: Atom) -> Shape:
+    """In Python's own integers, where JAX also allows NumPy's."""
+    return tuple(map(int, atom.aval.shape))
+
+
 def holds(aval: Aval) -> bool:
     return aval.dtype in HELD and 0 < aval.size <= MOST_ELEMENTS
 
@@ -60,7 +65,7 @@ def obstacle(eqn: Equation) -> tuple[Equation, str] | None:
 
 def _is_odd(eqn: Equation) -> bool:
     name, out = eqn.primitive.name, avals(eqn.outvars)[0]
-    if name == "dot_general":
+    if name in ("dot_general", "scatter-add"):
         return out.dtype == BOOL
     if name in ("reduce_or", "reduce_and"):
         return out.dtype != BOOL
@@ -99,7 +104,7 @@ def narrowed(builder: Builder, tensor: Tensor, dtype: np.dtype) -> Tensor:
 
 
 def _out_shape(eqn: Equation) -> Shape:
-    return avals(eqn.outvars)[0].shape
+    return shape_of(eqn.outvars[0])
 
 
 def _convert(builder: Builder, eqn: Equation, x: Tensor) -> Tensor:
@@ -162,9 +167,9 @@ def _along(builder: Builder, x: Tensor, axis: int, start: int, stop: int) -> Ten
 
 def _split(builder: Builder, eqn: Equation, x: Tensor) -> list[Tensor]:
     axis = eqn.params["axis"]
-    stops = itertools.accumulate(eqn.params.get("sizes", [1] * x.shape[axis]), initial=0)
+    stops = itertools.accumulate(map(int, eqn.params.get("sizes", [1] * x.shape[axis])), initial=0)
     parts = (_along(builder, x, axis, start, stop) for start, stop in itertools.pairwise(stops))
-    return [builder.reshape(part, aval.shape) for part, aval in zip(parts, avals(eqn.outvars), strict=True)]
+    return [builder.reshape(part, shape_of(var)) for part, var in zip(parts, eqn.outvars, strict=True)]
 
 
 def _stack(builder: Builder, eqn: Equation, *parts: Tensor) -> Tensor:
@@ -175,7 +180,7 @@ def _stack(builder: Builder, eqn: Equation, *parts: Tensor) -> Tensor:
 
 def _pad(builder: Builder, eqn: Equation, x: Tensor, fill: Tensor) -> Tensor:
     """Negative padding crops, as the derivative of a pad does."""
-    for axis, (low, high, _) in enumerate(eqn.params["padding_config"]):
+    for axis, (low, high, _) in enumerate(np.reshape(eqn.params["padding_config"], (-1, 3)).tolist()):
         margins = [tensors.with_size(x.shape, axis, max(size, 0)) for size in (low, high)]
         before, after = ([builder.broadcast(fill, shape, [])] if shape[axis] else [] for shape in margins)
         x = tensors.concatenate([*before, x, *after], axis)
@@ -217,6 +222,7 @@ _RULES: dict[str, Rule] = {
     "integer_pow": _integer_power,
     "round": _round,
     "iota": _iota,
+    "scatter-add": lookups.scatter_add,
 }
 POINTWISE = frozenset(
     {

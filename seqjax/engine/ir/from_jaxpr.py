@@ -12,10 +12,10 @@ import numpy as np
 from seqjax.engine.internals import Atom, Equation, Literal, Var
 from seqjax.engine.ir import lookups, products, tensors
 from seqjax.engine.ir.builder import SMALLEST_PIECE, Builder
-from seqjax.engine.ir.equations import HELD, holds, narrowed, obstacle, translate_equation
+from seqjax.engine.ir.equations import HELD, holds, narrowed, obstacle, shape_of, translate_equation
 from seqjax.engine.ir.graph import COSTLY
 from seqjax.engine.ir.nodes import FLOAT32, INT32, Buffer, External, OuterSum, PlainSum, RowSum, Total
-from seqjax.engine.ir.tensors import Tensor
+from seqjax.engine.ir.tensors import Tensor, long_axes
 from seqjax.engine.loop.expansions import expansion_of
 from seqjax.engine.loop.finalize import body_of_custom_call
 from seqjax.engine.loop.refusals import Unsupported, refusal
@@ -36,7 +36,7 @@ def external(atom: Atom, group: str, index: int) -> External:
     """The buffer for an operand or a result."""
     if not holds(atom.aval):
         raise Unsupported(f"the kernel has no operands or results of the type {atom.aval.str_short(True)}")
-    return External(atom.aval.size, HELD[atom.aval.dtype], group, index)
+    return External(int(atom.aval.size), HELD[atom.aval.dtype], group, index)
 
 
 def translate(builder: Builder, step: Step, inputs: Inputs[Buffer]) -> Translation:
@@ -64,7 +64,7 @@ class _Translator:
         self.builder, self.step = builder, step
         self.waiting = jaxprs.dependents(step.eqns, step.inputs.carry)
         pairs = zip(flat(step.inputs), flat(inputs), strict=True)
-        self.values: dict[Var, Tensor] = {var: builder.read(buffer, _shape(var)) for var, buffer in pairs}
+        self.values: dict[Var, Tensor] = {var: builder.read(buffer, shape_of(var)) for var, buffer in pairs}
         self.readers: dict[Var, list[Equation | None]] = collections.defaultdict(list)
         for eqn in step.eqns:
             for var in jaxprs.variables(eqn.invars):
@@ -75,7 +75,7 @@ class _Translator:
     def outputs(self) -> Outputs[Tensor]:
         for eqn in self.step.eqns:
             if self.builder.policy.stores_to_save_work:
-                self._store_if_reshaped(eqn)
+                self._store_if_reindexed(eqn)
                 self._store_narrow_operands(eqn)
             args = [self._read(atom) for atom in eqn.invars]
             if eqn.primitive.name == "dot_general":
@@ -89,19 +89,23 @@ class _Translator:
         if not isinstance(atom, Literal) and atom in self.values:
             return self.values[atom]
         value = atom.val if isinstance(atom, Literal) else self.step.constants[atom]
-        return self.builder.constant(np.asarray(value).item(), HELD[atom.aval.dtype], _shape(atom))
+        return self.builder.constant(np.asarray(value).item(), HELD[atom.aval.dtype], shape_of(atom))
 
-    def _store_if_reshaped(self, eqn: Equation) -> None:
+    def _store_if_reindexed(self, eqn: Equation) -> None:
         """Over other indices, a value would be another expression, and so be computed a second time."""
-        if eqn.primitive.name != "reshape":
+        if eqn.primitive.name not in ("reshape", "slice", "rev") or isinstance(eqn.invars[0], Literal):
             return
-        (source,), shape = eqn.invars, _shape(eqn.outvars[0])
-        if isinstance(source, Literal) or len(self.readers[source]) == 1:
-            return
+        source, shape = eqn.invars[0], shape_of(eqn.outvars[0])
         tensor = self._read(source)
-        if _is_costly(tensor) and tensors.long_axes(shape, shape) != tensors.long_axes(
+        is_same = eqn.primitive.name != "rev" and long_axes(shape, shape) == long_axes(
             tensor.shape, tensor.shape
-        ):
+        )
+
+        def elements_read(reader: Equation | None) -> int:
+            is_slice = reader is not None and reader.primitive.name == "slice"
+            return math.prod(shape_of(reader.outvars[0])) if reader and is_slice else tensor.size
+
+        if not is_same and _is_costly(tensor) and sum(map(elements_read, self.readers[source])) > tensor.size:
             self.values[source] = self.builder.stored(tensor)
 
     def _store_narrow_operands(self, eqn: Equation) -> None:
@@ -116,7 +120,7 @@ class _Translator:
     def _product(self, dot: Equation, left: Tensor, right: Tensor) -> Tensor:
         """A product that is only transposed afterwards is stored that way round."""
         builder, out, readers = self.builder, dot.outvars[0], self.readers[dot.outvars[0]]
-        order: Sequence[int] = range(len(_shape(out)))
+        order: Sequence[int] = range(len(shape_of(out)))
         if len(readers) == 1 and readers[0] is not None and readers[0].primitive.name == "transpose":
             order = readers[0].params["permutation"]
         dtype = jaxprs.avals([out])[0].dtype
@@ -127,10 +131,6 @@ class _Translator:
 
 def _is_costly(tensor: Tensor) -> bool:
     return any(piece.node.cost >= COSTLY for piece in tensor.pieces)
-
-
-def _shape(atom: Atom) -> tuple[int, ...]:
-    return atom.aval.shape
 
 
 def _factors(builder: Builder, step: Step, term: Term) -> Sequence[Atom]:
@@ -148,29 +148,29 @@ def _factors(builder: Builder, step: Step, term: Term) -> Sequence[Atom]:
 def _places_and_rows(step: Step, eqn: Equation) -> Sequence[Atom]:
     """Recognises whole rows that are put into zeros, as in the gradient of `table[index]`."""
     name = eqn.primitive.name
-    if name not in ("scatter-add", "dynamic_update_slice"):
+    if name not in ("scatter-add", "dynamic_update_slice") or not shape_of(eqn.outvars[0]):
         return []
     table, spread = jaxprs.avals(eqn.invars)[0], step.maker(eqn.invars[0])
-    if spread is None or spread.primitive.name != "broadcast_in_dim" or table.ndim < 2:
+    if (
+        spread is None
+        or spread.primitive.name != "broadcast_in_dim"
+        or (table.ndim > 2 and table.shape[-1] == 1)
+    ):
         return []
     if not isinstance(spread.invars[0], Literal) or spread.invars[0].val != 0:
         return []
     if name == "dynamic_update_slice":
-        return [eqn.invars[2], eqn.invars[1]] if _shape(eqn.invars[1]) == (1, *table.shape[1:]) else []
+        return [eqn.invars[2], eqn.invars[1]] if shape_of(eqn.invars[1]) == (1, *table.shape[1:]) else []
     numbers, (_, places, rows) = eqn.params["dimension_numbers"], eqn.invars
-    item_axes = len(_shape(places)) - 1
+    item_axes = len(shape_of(places)) - 1
     is_by_row = numbers.scatter_dims_to_operand_dims == (0,) and not numbers.operand_batching_dims
     is_trailing = all(axis >= item_axes for axis in numbers.update_window_dims)
-    is_whole = math.prod(_shape(rows)[item_axes:]) == math.prod(table.shape[1:])
-    return (
-        [places, rows]
-        if is_by_row and is_trailing and is_whole and _shape(rows)[-1:] == table.shape[-1:]
-        else []
-    )
+    is_whole = math.prod(shape_of(rows)[item_axes:]) == math.prod(table.shape[1:])
+    return [places, rows] if is_by_row and is_trailing and is_whole else []
 
 
 def _total(builder: Builder, atom: Any, terms: Sequence[tuple[Term, list[Tensor]]]) -> Total:
-    shape, dtype = tensors.long_axes(_shape(atom), _shape(atom)), HELD[atom.aval.dtype]
+    shape, dtype = long_axes(shape_of(atom), shape_of(atom)), HELD[atom.aval.dtype]
     plain, outer, by_row = [], [], []
     for term, values in terms:
         if len(values) == 1:
@@ -184,7 +184,10 @@ def _total(builder: Builder, atom: Any, terms: Sequence[tuple[Term, list[Tensor]
         else:
             by_row.append(_row_sum(builder, term, *values))
     summed: list[PlainSum | OuterSum | RowSum] = [*outer, *by_row]
-    width = shape[-1] if summed and shape else math.prod(shape)
+    if by_row:
+        width = shape_of(atom)[-1] if atom.aval.ndim > 1 else 1
+    else:
+        width = shape[-1] if outer else math.prod(shape)
     if plain:
         summed.append(
             PlainSum(builder.in_scratch(functools.reduce(functools.partial(builder.apply, "add"), plain)))
@@ -194,7 +197,7 @@ def _total(builder: Builder, atom: Any, terms: Sequence[tuple[Term, list[Tensor]
 
 def _row_sum(builder: Builder, term: Term, places: Tensor, rows: Tensor) -> RowSum:
     assert term.maker is not None
-    count = _shape(term.value)[0]
+    count = shape_of(term.value)[0]
     inside = lookups.clamped(builder, places, count - 1)
     if term.maker.params.get("mode") == jax.lax.GatherScatterMode.FILL_OR_DROP:
         is_inside = builder.apply("eq", places, inside)

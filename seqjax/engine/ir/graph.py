@@ -37,7 +37,7 @@ class Graph:
         return self._nodes[key]
 
     def constant(self, value: float, dtype: np.dtype) -> Constant:
-        return self._node(Constant, dtype, (), float(value) if dtype.kind == "f" else int(value))
+        return self._node(Constant, dtype, (), float(dtype.type(value)) if dtype.kind == "f" else int(value))
 
     def position(self, access: Access) -> Position:
         return self._node(Position, INT32, (), access)
@@ -50,7 +50,9 @@ class Graph:
             return node
         if dtype == BOOL:
             return self.apply("ne", node, 0)
-        if isinstance(node, Constant) and dtype.kind == "f":
+        if isinstance(node, Constant) and (
+            dtype.kind == "f" or (node.dtype.kind != "f" and 0 <= node.value < 2**31)
+        ):
             return self.constant(node.value, dtype)
         return self._node(Apply, dtype, [node], "convert")
 

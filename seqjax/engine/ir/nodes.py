@@ -115,6 +115,7 @@ class Store(NamedTuple):
     """Evaluates `value` at every index of `shape`, which has no axis of size one.
 
     With `combine`, it is a reduction over the axes along which `access` does not move, and fills `target`.
+    With `offset`, it adds to what earlier stores have left in `target`, that much further on.
     """
 
     shape: Shape
@@ -122,10 +123,16 @@ class Store(NamedTuple):
     target: Buffer
     access: Access
     combine: str | None = None
+    offset: Node | None = None
+
+    @property
+    def roots(self) -> list[Node]:
+        return [self.value] if self.offset is None else [self.value, self.offset]
 
     @property
     def reads(self) -> list[Buffer]:
-        return [load.buffer for load in loads([self.value])]
+        loaded = [load.buffer for load in loads(self.roots)]
+        return loaded if self.offset is None else [*loaded, self.target]
 
 
 class Batch(NamedTuple):

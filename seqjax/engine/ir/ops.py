@@ -36,6 +36,10 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "add_any": lambda do, a, b: do("add", a, b),
     "gt": lambda do, a, b: do("lt", b, a),
     "ge": lambda do, a, b: do("le", b, a),
+    "lt_to": lambda do, a, b: do(
+        "or", do("lt", a, b), do("and", do("ne", b, b), do("eq", a, a))
+    ),  # NaN is last
+    "le_to": lambda do, a, b: do("or", do("le", a, b), do("ne", b, b)),
     "clamp": lambda do, low, x, high: do("min", do("max", x, low), high),
     "square": lambda do, x: do("mul", x, x),
     "one_minus_square": lambda do, x: do("mul", do("add", x, 1), do("sub", 1, x)),

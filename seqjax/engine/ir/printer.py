@@ -81,7 +81,7 @@ class JobPrinter:
 
     def nest(self, stores: Sequence[Store], reloads: Mapping[Node, Load]) -> list[str]:
         """A value that is used twice gets a line and a name."""
-        nodes = ancestors((store.value for store in stores), reloads)
+        nodes = ancestors((root for store in stores for root in store.roots), reloads)
         uses = collections.Counter(arg for node in nodes if node not in reloads for arg in node.args)
         uses.update(store.value for store in stores)
         texts: dict[Node, str] = {}
@@ -92,8 +92,9 @@ class JobPrinter:
                 lines.append(f"v{len(lines)} = {texts[node]}")
                 texts[node] = f"v{len(lines) - 1}"
         for store in stores:
-            target = f"{self.name(store.target)}[{_affine(store.access)}]"
-            lines.append(f"{target} {ASSIGNMENTS[store.combine]} {texts[store.value]}")
+            place = " + ".join([_affine(store.access), *(texts[root] for root in store.roots[1:])])
+            assignment = ASSIGNMENTS["add" if store.offset else store.combine]
+            lines.append(f"{self.name(store.target)}[{place}] {assignment} {texts[store.value]}")
         ranges = ", ".join(f"{index} < {size}" for index, size in zip(INDICES, stores[0].shape, strict=False))
         return [f"for {ranges}:", *indented(lines)] if ranges else lines
 

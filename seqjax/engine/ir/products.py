@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from seqjax.engine.internals import Equation
 from seqjax.engine.ir import tensors
 from seqjax.engine.ir.builder import Builder
+from seqjax.engine.ir.equations import shape_of
 from seqjax.engine.ir.nodes import (
     FLOAT32,
     Batch,
@@ -53,14 +54,14 @@ class Contraction(NamedTuple):
 
 def contraction_of(dot: Equation, permutation: Sequence[int]) -> Contraction:
     """That of the equation's result, transposed by `permutation`."""
-    left, right = avals(dot.invars)
+    left, right = map(shape_of, dot.invars)
     contracted, batch = (list(zip(*axes, strict=True)) for axes in dot.params["dimension_numbers"])
     paired = [*contracted, *batch]
-    kept = [Index(left.shape[i], i, j) for i, j in batch]
-    kept += [Index(n, i, None) for i, n in enumerate(left.shape) if i not in (pair[0] for pair in paired)]
-    kept += [Index(n, None, j) for j, n in enumerate(right.shape) if j not in (pair[1] for pair in paired)]
-    bfloat16 = dot.params["precision"] == BFLOAT16 or left.dtype == right.dtype == jnp.bfloat16
-    summed = [Index(left.shape[i], i, j) for i, j in contracted]
+    kept = [Index(left[i], i, j) for i, j in batch]
+    kept += [Index(n, i, None) for i, n in enumerate(left) if i not in (pair[0] for pair in paired)]
+    kept += [Index(n, None, j) for j, n in enumerate(right) if j not in (pair[1] for pair in paired)]
+    summed = [Index(left[i], i, j) for i, j in contracted]
+    bfloat16 = dot.params["precision"] == BFLOAT16 or all(a.dtype == jnp.bfloat16 for a in avals(dot.invars))
     return Contraction([kept[axis] for axis in permutation], summed, bfloat16)
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from seqjax.engine import internals
-from seqjax.engine.internals import Atom, Equation, Var
-from seqjax.engine.loop import residuals
-from seqjax.engine.loop.residuals import byte_count, choose_residuals
+from seqjax.engine.internals import Atom, Var
+from seqjax.engine.loop import work
+from seqjax.engine.loop.residuals import choose_residuals
 from seqjax.engine.loop.step import (
     Inputs,
     Outputs,
@@ -23,6 +23,7 @@ from seqjax.engine.loop.step import (
     trace,
     types_of,
 )
+from seqjax.engine.loop.work import byte_count
 from seqjax.engine.tracing import jaxprs
 from seqjax.engine.tracing.jaxprs import avals
 
@@ -81,10 +82,10 @@ def linearize(step: Step, perturbed: tuple[bool, ...], may_replay: bool) -> Line
     _, read = jaxprs.needed(both.eqns, flat(output_tangents), primal.makers)
     wanted = [var for var in read if var not in linear]
     returned = jaxprs.variables(outputs.ys)
-    saved = choose_residuals(primal, wanted, None if step.recompute else residuals.is_heavy, returned)
-    replays = may_replay and _repays_replay(primal, saved)
+    saved = choose_residuals(primal, wanted, None if step.recompute else work.is_heavy, returned)
+    replays = may_replay and repays_replay(primal, saved)
     if replays:  # a replay's residuals stay in the cache, so more of them pay
-        saved = choose_residuals(primal, wanted, residuals.is_heavy_or_transcendental, [])
+        saved = choose_residuals(primal, wanted, work.is_heavy_or_transcendental, [])
 
     known = inputs._replace(carry=[], xs=[*saved, *inputs.xs])
     tangent = both.restricted(joined(known, input_tangents), output_tangents)
@@ -113,22 +114,13 @@ def _with_tangents(step: Step, perturbed: tuple[bool, ...]) -> Step:
     return trace(jvp, types_of(joined(step.inputs, only(step.inputs, perturbed))))
 
 
-def _repays_replay(step: Step, saved: Sequence[Var]) -> bool:
+def repays_replay(step: Step, saved: Sequence[Var]) -> bool:
     """Whether running the recurrence twice more is quicker than a round trip of its residuals to memory."""
     size = byte_count(saved)
     streamed = byte_count([*step.inputs.xs, *step.outputs.ys])
     eqns, _ = jaxprs.needed(step.eqns, [*step.outputs.carry, *saved])
-    operations = sum(_operations(eqn) for eqn in eqns if not step.is_shared(eqn.outvars[0]))
+    operations = sum(work.operations(eqn) for eqn in eqns if not step.is_shared(eqn.outvars[0]))
     return size >= max(FEWEST_BYTES_TO_REPLAY, 1.5 * streamed) and operations <= OPERATIONS_FOR_A_BYTE * size
-
-
-def _operations(eqn: Equation) -> int:
-    size = max(aval.size for aval in avals([*eqn.invars, *eqn.outvars]))
-    if eqn.primitive.name == "dot_general":
-        return avals(eqn.outvars)[0].size * residuals.contracted_size(eqn)
-    if eqn.primitive.name in residuals.RESHAPES:
-        return 0
-    return size * (10 if eqn.primitive.name in residuals.TRANSCENDENTAL else 1)
 
 
 @internals.cache

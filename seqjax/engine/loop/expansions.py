@@ -14,17 +14,11 @@ from jax import Array, lax
 
 from seqjax.engine.internals import Equation
 from seqjax.engine.loop import linalg
-from seqjax.engine.loop.normalise import traced_rule
+from seqjax.engine.loop.normalise import cumulative, traced_rule
 from seqjax.engine.tracing.jaxprs import avals
 
 MOST_COMPARISONS = 65_536  # of a sort or a scatter, which compare every place with every item
-COMBINERS: dict[str, Callable[[Array, Array], Array]] = {
-    "cumsum": jnp.add,
-    "cumprod": jnp.multiply,
-    "cummax": jnp.maximum,
-    "cummin": jnp.minimum,
-    "cumlogsumexp": jnp.logaddexp,
-}
+FEW_PLACES = 48  # up to which that is quicker than adding one item after the other
 
 
 class Expansion(NamedTuple):
@@ -48,16 +42,6 @@ def _arg_extreme(eqn: Equation, x: Array) -> list[Array]:
     places = lax.broadcasted_iota(np.int32, x.shape, axis)
     first = jnp.where((x == extreme) | (x != x), places, x.shape[axis] - 1).min(axis)
     return [first.astype(eqn.params["index_dtype"])]
-
-
-def _cumulative(eqn: Equation, x: Array) -> list[Array]:
-    """Combines each item with the one 1, 2, 4, ... places before it."""
-    axis, combine = eqn.params["axis"], COMBINERS[eqn.primitive.name]
-    x = jnp.moveaxis(x, axis, 0)
-    for distance in (2**level for level in range((len(x) - 1).bit_length())):
-        combined = combine(x[:-distance], x[distance:])
-        x = jnp.concatenate([combined, x[-distance:]] if eqn.params["reverse"] else [x[:distance], combined])
-    return [jnp.moveaxis(x, 0, axis)]
 
 
 def _order(keys: Sequence[Array]) -> Array:
@@ -196,11 +180,14 @@ def _on_each_matrix(rule: Callable[..., Any]) -> Callable[..., Sequence[Array]]:
 EXPANSIONS = {
     "argmax": Expansion(_arg_extreme),
     "argmin": Expansion(_arg_extreme),
-    **dict.fromkeys(COMBINERS, Expansion(_cumulative)),
+    "cumsum": Expansion(cumulative),
     "sort": Expansion(_sort, _is_short_sort),
     "top_k": Expansion(_top_k, _is_short_sort),
     "dynamic_update_slice": Expansion(_update_slice),
-    **{f"scatter{op}": Expansion(_scatter, _is_small_scatter) for op in ("", "-add", "-max", "-min")},
+    **{f"scatter{op}": Expansion(_scatter, _is_small_scatter) for op in ("", "-max", "-min")},
+    "scatter-add": Expansion(
+        _scatter, lambda eqn: avals(eqn.invars)[0].size <= FEW_PLACES and _is_small_scatter(eqn)
+    ),
     "pad": Expansion(_spread_pad, lambda eqn: any(gap for _, _, gap in eqn.params["padding_config"])),
     "tile": Expansion(_tile),
     "cholesky": Expansion(_on_each_matrix(linalg.cholesky), _is_small_matrix),

@@ -11,7 +11,7 @@ from seqjax.engine import internals
 from seqjax.engine.internals import Equation
 from seqjax.engine.loop.contract import Loop
 from seqjax.engine.loop.normalise import normalise, traced_rule
-from seqjax.engine.loop.partition import Invariant, hoist
+from seqjax.engine.loop.partition import Invariant, hoist, spelled_out
 from seqjax.engine.loop.step import Inputs, Step, joined
 from seqjax.engine.tracing import jaxprs
 from seqjax.engine.tracing.custom_rules import CUSTOM_JVP, CUSTOM_VJP
@@ -49,14 +49,8 @@ def finalize(step: Step) -> Final:
     step = normalise(step)
     while any(eqn.primitive.name in CUSTOM_CALLS for eqn in step.eqns):
         step = normalise(step.inlined(body_of_custom_call))
-    invariant = [eqn for eqn in step.eqns if step.is_shared(eqn.outvars[0])]
-    read_by_invariant = {var for eqn in invariant for var in jaxprs.variables(eqn.invars)}
-
-    def is_last_broadcast(eqn: Equation) -> bool:
-        """It costs nothing in the step, where a larger operand would."""
-        return eqn.primitive.name == "broadcast_in_dim" and eqn.outvars[0] not in read_by_invariant
-
-    return Final(*hoist(step, stays=is_last_broadcast))
+    kept = spelled_out(step, of_literals_only=False)
+    return Final(*hoist(step, stays=lambda eqn: eqn.outvars[0] in kept))
 
 
 def finalized(loop: Loop) -> Loop:

@@ -15,6 +15,7 @@ from seqjax.engine.loop.axes import AxisClass, independent_class
 from seqjax.engine.loop.batching import Mapped
 from seqjax.engine.loop.contract import Loop, Replay, Run
 from seqjax.engine.loop.step import Inputs, Outputs, Step, flat, regroup
+from seqjax.engine.loop.work import operations
 from seqjax.engine.tracing import jaxprs
 
 SHAPE_PARAMETERS = {
@@ -27,10 +28,15 @@ SHAPE_PARAMETERS = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Heads:
-    """The independent axis of a loop's step and of its replay."""
+    """The independent axis of a loop's step and of its replay.
+
+    Attributes:
+        repeated: the share of the work that has no such axis, which every part would do again.
+    """
 
     steps: tuple[Step, ...]
     axis_class: AxisClass
+    repeated: float
 
 
 @internals.cache
@@ -46,7 +52,11 @@ def find_heads(step: Step, replay: Step | None, pointwise: frozenset[str]) -> He
     found = independent_class(flat(each.eqns for each in steps), (largest, long_axes[0]), same, pointwise)
     if found is None or not found.sums.isdisjoint(jaxprs.variables(atom for _, atom in same)):
         return None
-    return Heads(steps, found)
+    eqns = flat(each.eqns for each in steps)
+    repeated = [
+        eqn for eqn in eqns if found.axes.keys().isdisjoint(jaxprs.variables([*eqn.invars, *eqn.outvars]))
+    ]
+    return Heads(steps, found, sum(map(operations, repeated)) / max(sum(map(operations, eqns)), 1))
 
 
 def run_as_tracks(

@@ -21,6 +21,13 @@ CALLS = ("jit", "closed_call", "core_call", internals.CHECKPOINT)
 MOST_UNROLLED_EQUATIONS = 2000  # of one inner loop
 MOST_UNROLLED_STEPS = 64
 MOVES = ("transpose", "reshape", "squeeze", "slice", "split", "convert_element_type", "broadcast_in_dim")
+COMBINERS: dict[str, Callable[[Array, Array], Array]] = {
+    "cumsum": jnp.add,
+    "cumprod": jnp.multiply,
+    "cummax": jnp.maximum,
+    "cummin": jnp.minimum,
+    "cumlogsumexp": jnp.logaddexp,
+}
 
 
 def normalise(step: Step) -> Step:
@@ -34,6 +41,10 @@ def normalise(step: Step) -> Step:
             return internals.called_jaxpr(eqn)
         if name == "scan" and _is_short(eqn):
             return traced_rule(_unrolled, eqn)
+        if name == "concatenate" and not all(aval.size for aval in jaxprs.avals(eqn.invars)):
+            return traced_rule(_without_empty_parts, eqn) if jaxprs.avals(eqn.outvars)[0].size else None
+        if name in COMBINERS and name != "cumsum":  # JAX's own derivative of these is many times as long
+            return traced_rule(cumulative, eqn)
         if name == "cond" and eqn.params.get("branches_platforms"):
             return _portable_branch(eqn)
         if name == "cond":
@@ -78,6 +89,20 @@ def _unrolled(scan: Equation, *args: Array) -> list[Array]:
         results = body(*consts, *carry, *(jax.lax.index_in_dim(x, time, keepdims=False) for x in xs))
         carry, ys[time] = results[:carry_count], results[carry_count:]
     return [*carry, *map(jnp.stack, zip(*(ys[time] for time in times), strict=True))]
+
+
+def _without_empty_parts(concatenate: Equation, *parts: Array) -> list[Array]:
+    return [jax.lax.concatenate([part for part in parts if part.size], concatenate.params["dimension"])]
+
+
+def cumulative(eqn: Equation, x: Array) -> list[Array]:
+    """Combines each item with the one 1, 2, 4, ... places before it."""
+    axis, combine = eqn.params["axis"], COMBINERS[eqn.primitive.name]
+    x = jnp.moveaxis(x, axis, 0)
+    for distance in (2**level for level in range((len(x) - 1).bit_length())):
+        combined = combine(x[:-distance], x[distance:])
+        x = jnp.concatenate([combined, x[-distance:]] if eqn.params["reverse"] else [x[:distance], combined])
+    return [jnp.moveaxis(x, 0, axis)]
 
 
 def _portable_branch(cond: Equation) -> Any:

@@ -87,6 +87,26 @@ def hoist(step: Step, stays: Callable[[Equation], bool] = lambda eqn: False) -> 
     return Invariant(prelude, step.inputs.shared, shared, step.constants), rest
 
 
+def spelled_out(step: Step, of_literals_only: bool) -> set[Var]:
+    """Shared broadcasts and conversions of literals that no invariant work reads.
+
+    They cost nothing in the step, whereas as operands they would take loads and hide their values.
+    """
+    free: set[Var] = set()
+    literal: set[Var] = set()
+    for eqn in step.eqns:
+        name = eqn.primitive.name
+        is_literal = literal.issuperset(jaxprs.variables(eqn.invars))
+        is_broadcast = name == "broadcast_in_dim" and (is_literal or not of_literals_only)
+        if is_broadcast or (name == "convert_element_type" and is_literal):
+            free.update(eqn.outvars)
+            literal.update(eqn.outvars if is_literal else [])
+    for eqn in reversed(step.eqns):
+        if step.is_shared(eqn.outvars[0]) and eqn.outvars[0] not in free:
+            free.difference_update(jaxprs.variables(eqn.invars))
+    return free
+
+
 def is_large_lookup(step: Step, eqn: Equation) -> bool:
     """Whether it reads a small part of a shared array, whose gradient is whole for every row and step."""
     by_row = [atom for atom in [*eqn.invars, *eqn.outvars] if not step.is_shared(atom)]

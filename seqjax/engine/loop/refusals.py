@@ -4,14 +4,14 @@ from seqjax.engine import internals
 from seqjax.engine.internals import Equation
 from seqjax.engine.tracing.jaxprs import avals
 
-OFF_THE_RECURRENCE = "On the input or the output alone it would cost nothing."
+OFF_THE_RECURRENCE = "On the input or the output alone it would cost nothing"
 ADVICE = {
-    "while": "Use `jax.lax.fori_loop` with a fixed count, and `jnp.where` to stop early.",
-    "scan": "An inner loop is unrolled only if it is short. Shorten it, or give its steps to the outer loop.",
-    "conv_general_dilated": "Write a short convolution of the carry as a sum of its shifted slices.",
-    "custom_vjp_call": "Apply it to the weights before the scan, or to a value that differs by row.",
-    "random_bits": "Draw from a key in `xs`, or from one in the carry that no floating state changes.",
-    "random_split": "Draw from a key in `xs`, or from one in the carry that no floating state changes.",
+    "while": "Use `jax.lax.fori_loop` with a fixed count, and `jnp.where` to stop early",
+    "scan": "An inner loop is unrolled only if it is short. Shorten it, or give its steps to the outer loop",
+    "conv_general_dilated": "Write a short convolution of the carry as a sum of its shifted slices",
+    "custom_vjp_call": "Apply it to the weights before the scan, or to a value that differs by row",
+    "random_bits": "Draw from a key in `xs`, or from one in the carry that no floating state changes",
+    "random_split": "Draw from a key in `xs`, or from one in the carry that no floating state changes",
 }
 
 

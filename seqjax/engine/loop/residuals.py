@@ -11,39 +11,12 @@ from typing import Any
 
 from seqjax.engine.internals import Equation, Var
 from seqjax.engine.loop.step import Step
+from seqjax.engine.loop.work import RESHAPES, byte_count
 from seqjax.engine.tracing import jaxprs
 
 Capacities = dict[Hashable, dict[Hashable, float]]
 SOURCE, SINK = "source", "sink"
-MANY_TO_ONE = ("conv_", "reduce", "arg", "cum", "sort", "top_k", "random", "scan", "while")  # as prefixes
-FACTORISATIONS = ("cholesky", "lu", "triangular_solve", "custom_linear_solve")
-TRANSCENDENTAL = (
-    *("exp", "expm1", "log", "log1p", "tanh", "logistic", "pow", "sin", "cos", "erf", "erfc"),
-    *("sqrt", "rsqrt", "div", "custom_jvp_call"),
-)
 EXTREMES = ("max", "min", "reduce_max", "reduce_min")
-RESHAPES = ("reshape", "broadcast_in_dim", "squeeze")
-
-
-def contracted_size(dot: Equation) -> int:
-    (axes, _), _ = dot.params["dimension_numbers"]
-    return math.prod(jaxprs.avals(dot.invars)[0].shape[axis] for axis in axes)
-
-
-def is_heavy(eqn: Equation) -> bool:
-    """Whether each number of the result takes many to compute. That of an outer product does not."""
-    name = eqn.primitive.name
-    if name == "dot_general":
-        return contracted_size(eqn) > 1
-    return name.startswith(MANY_TO_ONE) or name in FACTORISATIONS
-
-
-def is_heavy_or_transcendental(eqn: Equation) -> bool:
-    return is_heavy(eqn) or eqn.primitive.name in TRANSCENDENTAL
-
-
-def byte_count(variables: Iterable[Var]) -> int:
-    return sum(aval.size * aval.dtype.itemsize for aval in jaxprs.avals(variables))
 
 
 def choose_residuals(

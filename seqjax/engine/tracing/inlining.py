@@ -64,7 +64,9 @@ class Inliner:
         constants = [Var(var.aval) for var in jaxpr.constvars]
         self.constants.update(zip(constants, getattr(body, "consts", ()), strict=True))
         renamed = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *eqn.invars], strict=True))
-        if caller is None and internals.is_from_jax(jaxpr):
+        if caller is None and any(
+            map(internals.is_from_jax, [jaxpr, *internals.jaxprs_in_params(eqn.params)])
+        ):
             caller = eqn
         return self._add(jaxpr.eqns, jaxpr.outvars, renamed, is_copy=True, caller=caller)
 

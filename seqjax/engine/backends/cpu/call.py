@@ -45,7 +45,7 @@ def listing(loop: Loop, rows: int, steps: int) -> list[str]:
     program = form.program
     lines = [f"{form.parts} tracks, along the first axis of the carry"] if form.parts > 1 else []
     lines += ["rows side by side in the vector lanes"] if program.layout.interleaved else []
-    for stepper in reversed(program.steppers):
+    for stepper in filter(None, (program.replay, program.main)):
         for phase, work in stepper.plan.work.items():
             jobs = flat(
                 printer.nest(w.stores, w.reloads) if isinstance(w, Nest) else [printer.product(w)]

@@ -30,8 +30,12 @@ class Nest:
     reloads: dict[Node, Load] = dataclasses.field(default_factory=dict)  # kept by an earlier nest
 
     @property
+    def roots(self) -> list[Node]:
+        return [root for store in self.stores for root in store.roots]
+
+    @property
     def nodes(self) -> list[Node]:
-        return ancestors((store.value for store in self.stores), self.reloads)
+        return ancestors(self.roots, self.reloads)
 
     @property
     def loads(self) -> list[Load]:

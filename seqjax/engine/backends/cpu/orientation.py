@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from seqjax.engine.backends.cpu.llvm import lanes_for
 from seqjax.engine.ir import ops
 from seqjax.engine.ir.graph import Graph
-from seqjax.engine.ir.nodes import FLOAT64, Access, Apply, Load, Node, Position, Store, ancestors
+from seqjax.engine.ir.nodes import FLOAT64, Access, Apply, Constant, Load, Node, Position, Store, ancestors
 from seqjax.engine.ir.tensors import reshape_access
 
 TRANSCENDENTAL_INSTRUCTIONS = 16
-LIBRARY_CALL_INSTRUCTIONS = 50  # for each lane
+LIBRARY_CALL_INSTRUCTIONS = 100  # for each lane
 FOLD_INSTRUCTIONS = 5  # to reduce one vector across its lanes, among many
 
 
@@ -33,14 +35,21 @@ def axes_of(nodes: Sequence[Node], leaves: dict[Node, Load] | None = None) -> di
     return found
 
 
+def is_library_call(op: str, dtype: np.dtype) -> bool:
+    """Whether an operation calls the C library for each lane."""
+    return op in ops.FROM_THE_C_LIBRARY or (dtype == FLOAT64 and op in ("pow", "sin", "cos", "erf", "erfc"))
+
+
 def instructions(node: Node, lanes: int) -> int:
     """Roughly, for one vector."""
     if not isinstance(node, Apply):
         return 1 if isinstance(node, Load | Position) else 0
-    if node.op in ops.FROM_THE_C_LIBRARY or (node.op in ops.TRANSCENDENTAL and node.dtype == FLOAT64):
+    if is_library_call(node.op, node.dtype):
         return LIBRARY_CALL_INSTRUCTIONS * lanes
     if node.op in ops.TRANSCENDENTAL:
-        return TRANSCENDENTAL_INSTRUCTIONS
+        return TRANSCENDENTAL_INSTRUCTIONS * node.dtype.itemsize // 4
+    if node.op in ("div", "rem") and node.dtype.kind != "f" and not isinstance(node.args[1], Constant):
+        return 20 * lanes
     return 6 if node.op in ops.COSTLY else 1
 
 
@@ -64,6 +73,11 @@ def orient(graph: Graph, store: Store, most_lanes: int) -> Oriented:
     rank, nodes = len(store.shape), ancestors([store.value])
     if not rank:
         return Oriented(store, 1)
+    if store.offset is not None:  # lanes must not meet in one place, nor cover one twice
+        is_window = (
+            store.access.strides[-1] == 1 and rank - 1 not in axes_of(ancestors([store.offset]))[store.offset]
+        )
+        return Oriented(store, math.gcd(store.shape[-1], most_lanes) if is_window else 1)
     if any(node.dtype.itemsize > 4 for node in nodes):
         most_lanes = max(most_lanes // 2, 1)
     kept = [axis for axis in range(rank) if store.access.strides[axis]]

@@ -203,7 +203,7 @@ def _keep_costly_values(graph: Graph, nests: Iterable[Nest]) -> None:
     for nest in nests:
         domain = nest.domain
         known = {node for node in nest.nodes if (domain, node) in computed_in}
-        for node in filter(known.__contains__, ancestors((store.value for store in nest.stores), known)):
+        for node in filter(known.__contains__, ancestors(nest.roots, known)):
             if (domain, node) not in kept:
                 access = Access(0, contiguous(domain.shape))
                 buffer = Temporary(math.prod(domain.shape), node.dtype)

@@ -56,19 +56,25 @@ class Stepper(NamedTuple):
 class Program:
     """Attributes:
 
-    tape: the ys of the replay, which the main step reads.
+    replay: fills the `tape`, which the main step reads.
+    advance: the replay without that, which only moves its carry on.
     """
 
     layout: Layout
     operands: Inputs[External]
     ys: Sequence[External]
     main: Stepper
-    replay: Stepper | None
-    tape: Sequence[Temporary]
+    replay: Stepper | None = None
+    advance: Stepper | None = None
+    tape: Sequence[Temporary] = ()
 
     @functools.cached_property
     def steppers(self) -> list[Stepper]:
-        return [self.main] if self.replay is None else [self.main, self.replay]
+        return [each for each in (self.main, self.replay, self.advance) if each is not None]
+
+    @property
+    def resident(self) -> dict[Carry, External]:
+        return self.main.resident | (self.replay.resident if self.replay else {})
 
 
 @internals.cache
@@ -81,58 +87,74 @@ def lower(step: Step, replay: Step | None, layout: Layout) -> Program:
     operands = Inputs(*(_externals([*first, *second], name) for name, first, second in groups))
     first, second = halves(operands, own)
     ys = _externals(step.outputs.ys, "ys")
-    replayed = None if replay is None else _plan_step(replay, layout, second, [], tape)
-    return Program(layout, operands, ys, _plan_step(step, layout, first, tape, ys), replayed, tape)
+    main = _Planner(step, layout, first, tape, ys).plan(ys)
+    if replay is None:
+        return Program(layout, operands, ys, main)
+    planner = _Planner(replay, layout, second, [], tape)
+    return Program(layout, operands, ys, main, planner.plan(tape), planner.plan([]), tape)
 
 
 def _externals(atoms: Sequence[Atom], group: str) -> list[External]:
     return [external(atom, group, index) for index, atom in enumerate(atoms)]
 
 
-def _plan_step(
-    step: Step, layout: Layout, operands: Inputs[External], tape: Sequence[Buffer], ys: Sequence[Buffer]
-) -> Stepper:
-    builder = Builder(Policy(math.inf if layout.interleaved else SMALLEST_MATRIX, stores_to_save_work=True))
+class _Planner:
+    """Translates a step whose first xs are on the `tape`. What is interleaved is copied in and out."""
 
-    def is_staged(buffer: Buffer) -> bool:
-        return isinstance(buffer, External) and (layout.interleaved or buffer.size == 1)
+    def __init__(
+        self,
+        step: Step,
+        layout: Layout,
+        operands: Inputs[External],
+        tape: Sequence[Buffer],
+        ys: Sequence[Buffer],
+    ) -> None:
+        smallest_matrix = math.inf if layout.interleaved else SMALLEST_MATRIX
+        self._layout, self._builder = layout, Builder(Policy(smallest_matrix, stores_to_save_work=True))
+        builder = self._builder
+        by_row = [*operands.carry, *(operands.context if layout.interleaved else [])]
+        self._resident = {Carry(operand.size, operand.dtype): operand for operand in by_row}
+        self._carry = list(self._resident)[: len(operands.carry)]
+        context = list(self._resident)[len(operands.carry) :] or operands.context
+        xs = [builder.in_scratch(builder.read(x, [x.size])) if self._is_staged(x) else x for x in operands.xs]
+        results = translate(builder, step, Inputs(operands.shared, context, self._carry, [*tape, *xs]))
+        self._totals = results.totals
+        for tensor, y in zip(results.ys, ys, strict=True):
+            builder.store(
+                builder.read(builder.in_scratch(tensor), [y.size]) if self._is_staged(y) else tensor, y
+            )
+        for tensor, buffer in zip(results.carry, self._carry, strict=True):
+            if tensor != builder.read(buffer, tensor.shape):
+                builder.store(tensor, buffer)
 
-    def staged(x: External) -> Buffer:
-        return builder.in_scratch(builder.read(x, [x.size])) if is_staged(x) else x
+    def plan(self, ys: Sequence[Buffer]) -> Stepper:
+        """The work for the carry, the totals and these ys."""
+        summed = [buffer for total in self._totals for term in total.terms for buffer in term.reads]
+        jobs = [*_live(self._builder.jobs, {*summed, *ys, *self._carry})][::-1]
+        planned = plan(self._builder.graph, jobs, self._carry, summed, self._arrange, self._layout.registers)
+        return Stepper(planned, self._resident, self._carry, self._totals)
 
-    by_row = [*operands.carry, *(operands.context if layout.interleaved else [])]
-    resident = {Carry(operand.size, operand.dtype): operand for operand in by_row}
-    carry, context = list(resident)[: len(operands.carry)], list(resident)[len(operands.carry) :]
-    xs = [*tape, *map(staged, operands.xs)]
-    results = translate(builder, step, Inputs(operands.shared, context or operands.context, carry, xs))
-    for tensor, y in zip(results.ys, ys, strict=True):
-        builder.store(builder.read(builder.in_scratch(tensor), [y.size]) if is_staged(y) else tensor, y)
-    for tensor, buffer in zip(results.carry, carry, strict=True):
-        if tensor != builder.read(buffer, tensor.shape):
-            builder.store(tensor, buffer)
+    def _is_staged(self, buffer: Buffer) -> bool:
+        return isinstance(buffer, External) and (self._layout.interleaved or buffer.size == 1)
 
-    def arrange(store: Store) -> tuple[Store, Domain]:
+    def _arrange(self, store: Store) -> tuple[Store, Domain]:
+        layout, graph = self._layout, self._builder.graph
         buffers = [buffer for buffer in [*store.reads, store.target] if not _is_shared(buffer)]
         across_slots = all(map(layout.interleaves, buffers)) and (layout.interleaved or not store.shape)
-        if len(store.shape) > 1 and (layout.interleaved or store.shape[-1] < layout.lanes):
-            store = orientation.merged(builder.graph, store)
-        store, lanes = orientation.orient(builder.graph, store, 1 if layout.interleaved else layout.lanes)
+        if store.offset is not None:
+            across_slots = False
+        elif len(store.shape) > 1 and (layout.interleaved or store.shape[-1] < layout.lanes):
+            store = orientation.merged(graph, store)
+        store, lanes = orientation.orient(graph, store, 1 if layout.interleaved else layout.lanes)
         return store, Domain(store.shape, lanes, across_slots)
-
-    summed = [buffer for total in results.totals for term in total.terms for buffer in term.reads]
-    jobs = [*_live(builder.jobs, {*summed, *ys}, carry)][::-1]
-    return Stepper(
-        plan(builder.graph, jobs, carry, summed, arrange, layout.registers), resident, carry, results.totals
-    )
 
 
 def _is_shared(buffer: Buffer) -> bool:
     return isinstance(buffer, External) and buffer.group == "shared"
 
 
-def _live(jobs: Sequence[Job], wanted: set[Buffer], carry: Sequence[Carry]) -> Iterator[Job]:
-    """The jobs that lead to the `wanted` buffers or the carry, last first."""
-    wanted = {*wanted, *carry}
+def _live(jobs: Sequence[Job], wanted: set[Buffer]) -> Iterator[Job]:
+    """The jobs that lead to the `wanted` buffers, last first. It adds what they read to those."""
     for job in reversed(jobs):
         if job.target in wanted:
             wanted.update(job.reads)

@@ -1,16 +1,13 @@
 """How a call divides its work among threads and into blocks. The constants are measured."""
 
 from seqjax.engine.backends.cpu.codegen.memory import Memory, Settings
-from seqjax.engine.backends.cpu.costs import cost_of
+from seqjax.engine.backends.cpu.costs import STREAMING_ROWS, kernel_cycles, recurrent_weights
 from seqjax.engine.backends.cpu.host import thread_count
 from seqjax.engine.backends.cpu.program import Program
-from seqjax.engine.ir.nodes import Product
-from seqjax.engine.loop.partition import Phase
 
 CYCLES_FOR_A_THREAD = 50_000  # below this, waking a thread costs more than it saves
 CACHED_WEIGHTS = 240_000  # floats that stay in one core's cache from step to step
 WEIGHTS_FOR_A_MEMBER = 40_000  # floats: a smaller share of a product is not worth handing over
-STREAMING_ROWS = 4  # a product of fewer rows takes as long as one of this many: it waits for its weights
 MOST_TILE_ROWS = 48  # with products in the recurrence, which read their weights once for the tile
 MOST_ROWS_WITHOUT_PRODUCTS = 8  # enough to hide the time that each row waits for its own results
 FIRST_CACHE_BYTES = 24 * 1024  # for what a step touches
@@ -23,19 +20,8 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def recurrent_weights(program: Program) -> list[int]:
-    """The size of each matrix that every step reads."""
-    work = (each for stepper in program.steppers for each in stepper.plan.work[Phase.RECURRENT])
-    return [
-        each.matrix.count * each.matrix.depth * each.matrix.width
-        for each in work
-        if isinstance(each, Product)
-    ]
-
-
 def useful_threads(program: Program, rows: int, steps: int, tracks: int) -> int:
-    cost = cost_of(program)
-    cycles = steps * tracks * (rows * cost.nests + max(rows, STREAMING_ROWS) * cost.products)
+    cycles = steps * tracks * kernel_cycles(program, rows)
     return max(1, min(thread_count(), int(cycles // CYCLES_FOR_A_THREAD)))
 
 
@@ -71,7 +57,8 @@ def divide_work(program: Program, memory: Memory, shape: tuple[int, int, int], r
     rows_a_part = _ceil_div(rows, parts)
     tile_rows = most_rows if layout.interleaved else _ceil_div(rows_a_part, _ceil_div(rows_a_part, most_rows))
     # A block passes once over the input weights and the totals: long blocks pay if those leave the cache.
-    wanted = max(64, 2 * tile_rows) if memory.packed_size < CACHED_WEIGHTS else 128
+    wanted = (32 if layout.interleaved else 2) * tile_rows
+    wanted = max(64, wanted) if memory.packed_size < CACHED_WEIGHTS else 128
     slots = min(wanted, max(SECOND_CACHE_BYTES, 4 * memory.packed_size) // max(memory.slot_bytes, 1))
     slots = max(slots, tile_rows * (1 if program.replay is None else FEWEST_REPLAYED_STEPS))
     return Settings(

@@ -44,7 +44,7 @@ from seqjax.engine.tracing.jaxprs import avals
 
 Span = tuple[int, int]  # the offset and the width of a piece within its vector
 MAX_PIECES = 32  # that a kernel reads at each step
-MISSING = (ops.PRIMITIVES - POINTWISE.keys()) | {"round", "iota", "gather", "dynamic_slice"}
+MISSING = (ops.PRIMITIVES - POINTWISE.keys()) | {"round", "iota", "gather", "dynamic_slice", "scatter-add"}
 NOT_A_VECTOR = "the kernel holds only vectors, which it reads in order, and their products with matrices"
 
 

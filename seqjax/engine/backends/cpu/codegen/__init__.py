@@ -5,5 +5,6 @@ blocks.py    which real steps make up each block
 memory.py    where every buffer lies
 nests.py     one loop nest; arithmetic.py and maths.py are its operations
 gemm.py      matrix products in register tiles; packing.py lays out their weights
+staging.py   quick copies into and out of interleaved memory
 totals.py    sums over all steps
 """

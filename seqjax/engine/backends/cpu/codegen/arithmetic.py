@@ -7,6 +7,7 @@ import numpy as np
 
 from seqjax.engine.backends.cpu.codegen import maths
 from seqjax.engine.backends.cpu.llvm import BOOL, DOUBLE, FLOAT, INT, SIZES, Value
+from seqjax.engine.backends.cpu.orientation import is_library_call
 from seqjax.engine.ir import ops
 
 Operation = Callable[..., Value]
@@ -34,11 +35,7 @@ def apply(op: str, dtype: np.dtype, *args: Value) -> Value:
     table = _BY_KIND[dtype.kind]
     if op in table:
         return table[op](*args)
-    if dtype == np.float32 and op in maths.FUNCTIONS:
-        return maths.FUNCTIONS[op](*args)
-    if op == "logistic":
-        return 1 / (1 + maths.from_c_library("exp", -args[0]))
-    return maths.from_c_library(op, *args)
+    return maths.from_c_library(op, *args) if is_library_call(op, dtype) else maths.FUNCTIONS[op](*args)
 
 
 def convert(x: Value, old: np.dtype, new: np.dtype) -> Value:

@@ -10,7 +10,7 @@ whatever it held, those name only steps that exist.
 from collections.abc import Callable
 
 from seqjax.engine.backends.cpu.codegen.memory import Frame, Regions, round_up
-from seqjax.engine.backends.cpu.llvm import INT, Value
+from seqjax.engine.backends.cpu.llvm import BOOL, INT, Value
 from seqjax.engine.backends.cpu.program import Layout
 from seqjax.engine.ir.nodes import LINE
 
@@ -66,11 +66,17 @@ class Blocks:
             return (step.get() < stop) & (slots.get() + width() <= self._frame.settings.slots)
 
         with code.while_(has_room):
-            if self._layout.interleaved:
-                self._mark_idle(slots.get())
-            with code.range(0, running.get()) as j:
-                self.slot_rows[slots.get() + j] = self.rows[j]
-                self.slot_tokens[slots.get() + j] = self._token(j, step.get())
+            is_whole_vector = code.value(self._layout.interleaved, BOOL) & self._frame.settings.ragged.equals(
+                0
+            )
+            with code.when(is_whole_vector):
+                self._list_dense_vector(slots.get(), step.get(), size)
+            with code.when(is_whole_vector.equals(0)):
+                if self._layout.interleaved:
+                    self._mark_idle(slots.get())
+                with code.range(0, running.get()) as j:
+                    self.slot_rows[slots.get() + j] = self.rows[j]
+                    self.slot_tokens[slots.get() + j] = self._token(j, step.get())
             self.starts[step.get() - first] = slots.get()
             self.running[step.get() - first] = running.get()
             slots.add(width())
@@ -81,6 +87,14 @@ class Blocks:
     def live(self, slot: Value) -> Value:
         """Which of the slots in a vector from this one on are real."""
         return (self.slot_tokens + slot).load(self._layout.lanes).differs(NO_TOKEN)
+
+    def _list_dense_vector(self, slot: Value, step: Value, size: Value) -> None:
+        """Interleaved rows have their context with them, and so need no `slot_rows`."""
+        lanes, steps = self._layout.lanes, self._frame.steps
+        time = self._backward.select(steps - 1 - step, step)
+        tokens = self.rows.load(lanes) * steps.splat(lanes) + time.splat(lanes)
+        is_row = self.code.constants(INT, range(lanes)) < size.splat(lanes)
+        (self.slot_tokens + slot).store(is_row.select(tokens, NO_TOKEN))
 
     def _mark_idle(self, slot: Value) -> None:
         (self.slot_tokens + slot).store(self.code.value(NO_TOKEN, INT, self._layout.lanes))

@@ -16,7 +16,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from seqjax.engine.backends.cpu.codegen import gemm, packing
+from seqjax.engine.backends.cpu.codegen import gemm, packing, staging
 from seqjax.engine.backends.cpu.codegen.blocks import NO_TOKEN, Blocks
 from seqjax.engine.backends.cpu.codegen.memory import Frame, Memory, read_settings
 from seqjax.engine.backends.cpu.codegen.nests import Place, Site, emit_nest
@@ -25,7 +25,6 @@ from seqjax.engine.backends.cpu.codegen.workspace import Workspace
 from seqjax.engine.backends.cpu.host import Target
 from seqjax.engine.backends.cpu.llvm import FLOAT, INT, Function, Module, Value
 from seqjax.engine.backends.cpu.nest import Nest
-from seqjax.engine.backends.cpu.plan import targets
 from seqjax.engine.backends.cpu.program import Program, Stepper
 from seqjax.engine.backends.cpu.runtime import column_sharing, launch
 from seqjax.engine.ir.nodes import Buffer, External, Matrix, Product
@@ -66,7 +65,9 @@ def emit(program: Program, residuals: int, target: Target) -> Kernel:
 
     launch.emit_handler(module, threads_and_tasks)
     routines = [gemm.routine_module(routine, target) for routine in sorted(part.multiplier.routines)]
-    return Kernel(str(module), [launch.launcher(), column_sharing.library(), *routines])
+    return Kernel(
+        str(module), [launch.launcher(), column_sharing.library(), *routines, *sorted(part.libraries)]
+    )
 
 
 def _weights(frame: Frame, memory: Memory) -> dict[Matrix, packing.Weights]:
@@ -100,8 +101,9 @@ class _Part:
         self.blocks = Blocks(frame, workspace.regions, program.layout, backward=self.direction < 0)
         self.externals = {buffer: frame.external(buffer) for buffer in [*flat(program.operands), *program.ys]}
         self.weights = _weights(frame, memory)
-        staging = (workspace.start + workspace.regions.staging).pointer_to(FLOAT)
-        self.multiplier = gemm.Multiplier(target, staging, workspace.start, frame.settings.members)
+        self.libraries: set[str] = set()
+        paired = (workspace.start + workspace.regions.paired).pointer_to(FLOAT)
+        self.multiplier = gemm.Multiplier(target, paired, workspace.start, frame.settings.members)
         starts = [frame.total(index) for index in range(len(program.main.totals))]
         self.totals = Totals(program, starts, workspace, self.blocks, self.multiplier)
         self.steps_ahead = (code.value(PREFETCHED_SLOTS) // frame.settings.tile_rows).at_least(1)
@@ -121,10 +123,10 @@ class _Part:
             longest = self.blocks.start_tile(size, lambda j: frame.order[rank(first + j)].cast("sext", INT))
             with code.range(0, size) as j:
                 self._start_row(j, zeroed)
-            if self.program.replay is None:
+            if self.program.replay is None or self.program.advance is None:
                 self._run_blocks(size, longest)
             else:
-                self._replay_blocks(self.program.replay, size, longest)
+                self._replay_blocks(self.program.advance, self.program.replay, size, longest)
             with code.range(0, size) as j:
                 for index, carry in enumerate(self.program.main.carry):
                     final = Place(frame.final_carry(index).at(self.blocks.rows[j]))
@@ -133,11 +135,10 @@ class _Part:
 
     def _start_row(self, j: Value, zeroed: int) -> None:
         code, steps, row = self.code, self.frame.steps, self.blocks.rows[j]
-        for stepper in self.program.steppers:
-            for buffer, operand in stepper.resident.items():
-                self._copy(
-                    self.workspace.place(buffer, 0, j), Place(self.externals[operand].at(row)), buffer.size
-                )
+        for buffer, operand in self.program.resident.items():
+            self._copy(
+                self.workspace.place(buffer, 0, j), Place(self.externals[operand].at(row)), buffer.size
+            )
         with (
             code.when(self.blocks.counts[j] < steps),
             code.range(row * steps, (row + 1) * steps) as token,
@@ -165,58 +166,69 @@ class _Part:
             self.totals.add_block(slots)
             done.add(steps)
 
-    def _replay_blocks(self, replay: Stepper, size: Value, longest: Value) -> None:
-        """Visits the blocks 0, 1, ..., last, ..., 1, 0. The main step runs from the last one on."""
+    def _replay_blocks(self, advance: Stepper, replay: Stepper, size: Value, longest: Value) -> None:
         code, settings, workspace = self.code, self.frame.settings, self.workspace
-        length = settings.slots // settings.tile_rows
-        last = (longest + length - 1) // length - 1
+        length = settings.slots // settings.tile_rows  # of a block, in steps
+        count = (longest + length - 1) // length
         carry_bytes = settings.tile_rows * self.memory.checkpoint_bytes
-        with code.range(0, last * 2 + 1) as visit:
-            block = visit.at_most(last * 2 - visit)
-            checkpoint = workspace.start + workspace.regions.checkpoints + block * carry_bytes
-            with code.when(visit < last):
-                checkpoint.copy_from(workspace.by_row, carry_bytes)
-            with code.when(visit > last):
-                workspace.by_row.copy_from(checkpoint, carry_bytes)
-            steps, slots = self.blocks.fill(size, block * length, (block * length + length).at_most(longest))
-            self._block(replay, steps, slots, is_taped=visit >= last)
-            with code.when(visit >= last):
-                self._block(self.program.main, steps, slots, backward=True)
-                self.totals.add_block(slots)
 
-    def _block(
-        self,
-        stepper: Stepper,
-        steps: Value,
-        slots: Value,
-        backward: bool = False,
-        is_taped: Value | None = None,
-    ) -> None:
+        def checkpoint(block: Value) -> Value:
+            return workspace.start + workspace.regions.checkpoints + block * carry_bytes
+
+        def fill(block: Value) -> tuple[Value, Value]:
+            return self.blocks.fill(size, block * length, (block * length + length).at_most(longest))
+
+        with code.range(0, count - 1) as block:
+            checkpoint(block).copy_from(workspace.by_row, carry_bytes)
+            self._block(advance, *fill(block))
+        with code.range(0, count) as done:
+            with code.when(done > 0):
+                workspace.by_row.copy_from(checkpoint(count - 1 - done), carry_bytes)
+            steps, slots = fill(count - 1 - done)
+            self._block(replay, steps, slots)
+            self._block(self.program.main, steps, slots, backward=True)
+            self.totals.add_block(slots)
+
+    def _block(self, stepper: Stepper, steps: Value, slots: Value, backward: bool = False) -> None:
         code, zero = self.code, self.code.value(0)
         direction = -self.direction if backward else self.direction
-        self._phase(stepper, _Span(Phase.BEFORE, zero, slots, direction), is_taped)
+        self._phase(stepper, _Span(Phase.BEFORE, zero, slots, direction))
         with code.range(0, steps) as count:
             step = steps - 1 - count if backward else count
             span = _Span(Phase.RECURRENT, self.blocks.starts[step], self.blocks.running[step], direction)
-            self._phase(stepper, span, is_taped, is_odd=step & 1)
-        self._phase(stepper, _Span(Phase.AFTER, zero, slots, direction), is_taped)
+            self._phase(stepper, span, is_odd=step & 1)
+        self._phase(stepper, _Span(Phase.AFTER, zero, slots, direction))
 
-    def _phase(self, stepper: Stepper, span: _Span, is_taped: Value | None, is_odd: Value | int = 0) -> None:
+    def _phase(self, stepper: Stepper, span: _Span, is_odd: Value | int = 0) -> None:
         snapshots = stepper.plan.snapshots if span.phase == Phase.AFTER else {}
         for work in stepper.plan.work[span.phase]:
             if isinstance(work, Product):
                 left = self.workspace.matrix(snapshots.get(work.left, work.left), span.first)
                 result = self.workspace.matrix(work.target, span.first)
                 self.multiplier.multiply(work, span.slots, left, self.weights[work.matrix], result, is_odd)
-            elif is_taped is not None and all(target in self.program.tape for target in targets(work)):
-                with self.code.when(is_taped):
-                    self._nest(work, span, snapshots, None)
+            elif self.program.layout.interleaved and span.phase != Phase.RECURRENT and staging.copied(work):
+                self._copy_block(work, span, snapshots)
             else:
-                self._nest(work, span, snapshots, is_taped)
+                self._nest(work, span, snapshots)
 
-    def _nest(
-        self, nest: Nest, span: _Span, snapshots: Mapping[Buffer, Buffer], is_taped: Value | None
-    ) -> None:
+    def _copy_block(self, nest: Nest, span: _Span, snapshots: Mapping[Buffer, Buffer]) -> None:
+        code, pairs, lanes = self.code, staging.copied(nest) or [], self.program.layout.lanes
+        steps, size = span.slots // lanes, pairs[0][0].size
+        is_dense = self.frame.settings.ragged.equals(0) & (steps * size >= staging.SQUARE)
+        for outer, _ in pairs:
+            is_dense &= self.externals[outer].stride.equals(size)
+        with code.when(is_dense):
+            for outer, inner in pairs:
+                array, outward = self.externals[outer].start, outer.group == "ys"
+                block = self.workspace.across(snapshots.get(inner, inner), span.first).start
+                self.libraries.add(staging.routine_module(outer.dtype.itemsize, outward, lanes))
+                pointers = array.pointer_to("i8"), block.pointer_to("i8"), self.blocks.slot_tokens
+                name = staging.routine_name(outer.dtype.itemsize, outward)
+                code.call("void", name, *pointers, self.blocks.running[0], steps, size, self.direction)
+        with code.when(is_dense.equals(0)):
+            self._nest(nest, span, snapshots)
+
+    def _nest(self, nest: Nest, span: _Span, snapshots: Mapping[Buffer, Buffer]) -> None:
         layout, is_recurrent = self.program.layout, span.phase == Phase.RECURRENT
         is_across = nest.domain.across_slots and (layout.interleaved or not is_recurrent)
         with self._each_vector(span) if is_across else self._each_slot(span) as (first, row):
@@ -224,13 +236,11 @@ class _Part:
             def locate(buffer: Buffer) -> Place:
                 if isinstance(buffer, External):
                     return self._external(buffer, first + row, span.direction)
-                buffer, slot = snapshots.get(buffer, buffer), first
-                if is_taped is not None and buffer in self.program.tape:  # else one place takes every step's
-                    slot = is_taped.select(first, 0)
+                buffer = snapshots.get(buffer, buffer)
                 return (
-                    self.workspace.across(buffer, slot)
+                    self.workspace.across(buffer, first)
                     if is_across
-                    else self.workspace.place(buffer, slot, row)
+                    else self.workspace.place(buffer, first, row)
                 )
 
             live = self.blocks.live(first) if is_across and is_recurrent else None

@@ -1,17 +1,17 @@
-"""Transcendental functions of float32 vectors, by the names of their JAX primitives."""
+"""Transcendental functions of vectors, by the names of their JAX primitives."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from numpy.polynomial import chebyshev, polynomial
 
 from seqjax.engine.backends.cpu.llvm import DOUBLE, FLOAT, INT, Value
 
 LN2 = math.log(2)
-ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which then stands in the low bits of the sum
-BIAS = 127  # of a float32 exponent
-HALF_PI = (math.pi / 2, 6.123233995736766e-17)  # as the sum of two doubles
+LN2_PARTS = (LN2, 2.3190468138462996e-17)  # this and the next are sums of two doubles
+HALF_PI = (math.pi / 2, 6.123233995736766e-17)
 LARGEST_ANGLE = 1e9  # that those reduce exactly
 
 
@@ -34,6 +34,34 @@ SMALL_ERF = _fitted(lambda q: math.erf(q**0.5) / q**0.5, 0, 1, 6)
 SCALED_ERFC = _fitted(_scaled_erfc, 1 / 6 - 0.5, 0.5, 9)
 
 
+class Format(NamedTuple):
+    """What the functions need to know of a floating type.
+
+    Attributes:
+        integer: the integer type of its size.
+        expm1_tail: the series of (e^r - 1 - r) / r^2, for |r| <= ln(2) / 2.
+        saturation: the x from which e^-x vanishes beside 1.
+    """
+
+    integer: str
+    fraction_bits: int
+    bias: int
+    expm1_tail: Sequence[float]
+    log_terms: int
+    saturation: float
+
+    @property
+    def rounder(self) -> float:
+        """Adding it rounds to an integer, which then stands in the low bits of the sum."""
+        return 1.5 * 2**self.fraction_bits
+
+
+FORMATS = {
+    FLOAT: Format("i32", 23, 127, EXPM1_TAIL, log_terms=5, saturation=20),
+    DOUBLE: Format(INT, 52, 1023, [1 / math.factorial(k) for k in range(2, 14)], log_terms=11, saturation=40),
+}
+
+
 def _fma(a: Value, b: Value | float, c: Value | float) -> Value:
     return a.intrinsic("fma", b, c)
 
@@ -46,62 +74,65 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _bits(x: Value) -> Value:
-    return x.cast("bitcast", "i32")
+    return x.cast("bitcast", FORMATS[x.element].integer)
 
 
-def _power_of_two(biased_exponent: Value) -> Value:
-    return (biased_exponent << 23).cast("bitcast", FLOAT)
+def _reduced(x: Value, shift: int = 0) -> tuple[Value, Value, Sequence[float]]:
+    """Writes x as n ln(2) + r. Returns 2^(n + shift), r, and the series of (e^r - 1) / r."""
+    form = FORMATS[x.element]
+    offset = form.rounder + form.bias + shift
+    shifted = _fma(x, 1 / LN2, offset)
+    n = shifted - offset
+    r = _fma(n, -LN2, x) if x.element == FLOAT else _fma(n, -LN2_PARTS[1], _fma(n, -LN2_PARTS[0], x))
+    return (_bits(shifted) << form.fraction_bits).cast("bitcast", x.element), r, [1, *form.expm1_tail]
 
 
-def _reduced(x: Value, bias: int = BIAS) -> tuple[Value, Value]:
-    """Writes x as n ln(2) + r. Returns 2^(n + bias - BIAS) and r."""
-    shifted = _fma(x, 1 / LN2, ROUNDER + bias)
-    return _power_of_two(_bits(shifted)), _fma(shifted - (ROUNDER + bias), -LN2, x)
+def _within_exponents(x: Value, lowest: int, highest: int) -> Value:
+    """Clamps x so that n lies between `lowest - bias` and `highest + bias`."""
+    bias = FORMATS[x.element].bias
+    return x.at_least((lowest - bias) * LN2).at_most((highest + bias + 0.4) * LN2)
 
 
 def exp(x: Value) -> Value:
-    """As 2^(n - 1) 2 e^r, since 2^n may overflow where the result does not. Results below 2e-38 are zero."""
-    scale, r = _reduced(x.at_least(-87.5).at_most(89), BIAS - 1)
-    return scale * _polynomial(r, [2 * c for c in (1, 1, *EXPM1_TAIL)])
+    """As 2^(n - 1) 2 e^r, since 2^n may overflow where the result does not. The very smallest are zero."""
+    scale, r, series = _reduced(_within_exponents(x, 1, 1), shift=-1)
+    return scale * _polynomial(r, [2 * c for c in (1, *series)])
 
 
 def _moderate_expm1(x: Value) -> Value:
-    scale, r = _reduced(x)
-    return _fma(scale, r * _polynomial(r, [1, *EXPM1_TAIL]), scale - 1)
+    limit = FORMATS[x.element].saturation
+    scale, r, series = _reduced(x.at_least(-limit).at_most(limit))
+    return _fma(scale, r * _polynomial(r, series), scale - 1)
 
 
 def expm1(x: Value) -> Value:
-    return (x > 20).select(exp(x), _moderate_expm1(x.at_least(-20).at_most(20)))
+    return (x > FORMATS[x.element].saturation).select(exp(x), _moderate_expm1(x))
 
 
 def tanh(x: Value) -> Value:
-    t = _moderate_expm1((x + x).at_least(-20).at_most(20))
+    t = _moderate_expm1(x + x)
     return t / (t + 2)
 
 
 def logistic(x: Value) -> Value:
-    scale, r = _reduced((-x).at_least(-88).at_most(89))  # at the limits, 2^n is 0 and infinity
-    return 1 / _fma(scale, _polynomial(r, [1, 1, *EXPM1_TAIL]), 1)
+    scale, r, series = _reduced(_within_exponents(-x, 0, 1))  # at the limits, 2^n is 0 and infinity
+    return 1 / _fma(scale, _polynomial(r, [1, *series]), 1)
 
 
-def _logarithm(x: Value, element: str, terms: int) -> Value:
+def _logarithm(x: Value) -> Value:
     """With x = 2^n m and m near 1, log(m) = 2 atanh(s) for s = (m - 1) / (m + 1). For finite x > 0."""
-    n = (_bits(x) - _bits(x.like(math.sqrt(0.5)))) >> 23
-    m = (_bits(x) - (n << 23)).cast("bitcast", FLOAT)
-    m = m if element == FLOAT else m.cast("fpext", element)
+    form = FORMATS[x.element]
+    n = (_bits(x) - _bits(x.like(math.sqrt(0.5)))) >> form.fraction_bits
+    m = (_bits(x) - (n << form.fraction_bits)).cast("bitcast", x.element)
     s = (m - 1) / (m + 1)
-    return _fma(
-        n.cast("sitofp", element), LN2, s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)])
-    )
-
-
-def _at_the_ends(x: Value, logarithm: Value) -> Value:
-    y = (x > 0).select(logarithm, x.equals(0).select(-math.inf, math.nan, logarithm.element))
-    return x.equals(math.inf).select(math.inf, y)
+    n = n if n.element == "i32" else n.cast("trunc", "i32")
+    series = [2 / (2 * k + 1) for k in range(form.log_terms)]
+    return _fma(n.cast("sitofp", x.element), LN2, s * _polynomial(s * s, series))
 
 
 def log(x: Value) -> Value:
-    return _at_the_ends(x, _logarithm(x, FLOAT, 5))
+    y = (x > 0).select(_logarithm(x), x.equals(0).select(-math.inf, math.nan, x.element))
+    return x.equals(math.inf).select(x, y)
 
 
 def log1p(x: Value) -> Value:
@@ -112,12 +143,8 @@ def log1p(x: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     """The exponent y log |x| is a double, as its error is the result's relative error. The cases are C's."""
-    base = x.intrinsic("fabs")
-    exponent = (
-        (y.cast("fpext", DOUBLE) * _at_the_ends(base, _logarithm(base, DOUBLE, 7)))
-        .at_least(-200)
-        .at_most(200)
-    )
+    exponent = y.cast("fpext", DOUBLE) * log(x.intrinsic("fabs").cast("fpext", DOUBLE))
+    exponent = exponent.at_least(-200).at_most(200)
     leading = exponent.cast("fptrunc", FLOAT)
     size = exp(leading) * (1 + (exponent - leading.cast("fpext", DOUBLE)).cast("fptrunc", FLOAT))
     is_even, is_whole = (v.intrinsic("floor").equals(v) for v in (y * 0.5, y))
@@ -141,7 +168,7 @@ def from_c_library(name: str, *args: Value) -> Value:
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
     """sin(x + quarter_turns pi / 2), from x = n pi / 2 + r. The rare huge angle goes to the C library."""
-    wide, rounder = x.cast("fpext", DOUBLE), 1.5 * 2**52
+    wide, rounder = x.cast("fpext", DOUBLE), FORMATS[DOUBLE].rounder
     shifted = _fma(wide, 2 / math.pi, rounder)
     n = shifted - rounder
     r = _fma(n, -HALF_PI[1], _fma(n, -HALF_PI[0], wide)).cast("fptrunc", FLOAT)

@@ -51,7 +51,7 @@ class Regions(NamedTuple, Generic[Number]):
     by_row: Number  # the carry and what else the recurrence needs for one step
     by_slot: Number  # what is held for a whole block
     partials: Number
-    staging: Number  # for operands on their way to a bfloat16 product
+    paired: Number  # for operands on their way to a bfloat16 product
     row_table: Number  # this and the next two are the tables of `Blocks`
     slot_table: Number
     positions: Number
@@ -95,7 +95,7 @@ class Memory:
         replayed = [] if program.replay is None else program.replay.carry
         for_a_step = [
             *replayed,
-            *flat([*each.resident] for each in program.steppers),
+            *program.resident,
             *flat(map(targets, work)),
         ]
         sizes: dict[Buffer, int] = {
@@ -119,7 +119,7 @@ class Memory:
             for t, total in terms
             if isinstance(t, OuterSum) and t.bfloat16
         ]
-        self._staging_bytes = 4 * max(paired, default=0)
+        self._paired_bytes = 4 * max(paired, default=0)
         nests = [each for each in work if isinstance(each, Nest)]
         self._partial_bytes = max(
             (sum(partial_bytes(store, nest.domain.lanes) for store in nest.folded) for nest in nests),
@@ -137,7 +137,7 @@ class Memory:
             rows * self.row_bytes,
             slots * self.slot_bytes + SLACK_BYTES,
             settings.members * 0 + self._partial_bytes,
-            slots * self._staging_bytes,
+            slots * self._paired_bytes,
             rows * 16,
             (slots + LINE) * 32,
             settings.ragged * rows * steps * 4,

@@ -196,7 +196,7 @@ class _Emitter:
         place = self.places[load.buffer]
         pointer, stride = self._pointer(place, load.access, copy), self._lane_stride(place, load.access)
         if load.args:
-            offsets = self._within_buffer(load, self._value(load.args[0], copy)) * place.spacing
+            offsets = self._within(load.buffer, load.access, self._value(load.args[0], copy)) * place.spacing
             if offsets.lanes > 1:
                 lanes = (pointer + offsets.lane(i).cast("sext", INT) + i * stride for i in range(self.lanes))
                 return _from_memory(self.code.vector([each.load() for each in lanes]), load.dtype)
@@ -205,10 +205,10 @@ class _Emitter:
             self._prefetch(place, pointer, load.dtype, copy, write=False)
         return self._read(pointer, stride, load.dtype)
 
-    def _within_buffer(self, load: Load, offset: Value) -> Value:
+    def _within(self, buffer: Buffer, access: Access, offset: Value) -> Value:
         """An offset is computed from the operands, so nothing about it is taken on trust."""
-        span = span_of(load.access, self.shape)
-        return offset.at_least(-span.start).at_most(load.buffer.size - span.stop)
+        span = span_of(access, self.shape)
+        return offset.at_least(-span.start).at_most(buffer.size - span.stop)
 
     def _read(self, pointer: Value, stride: int, dtype: np.dtype) -> Value:
         if stride in (0, 1):
@@ -253,11 +253,19 @@ class _Emitter:
                 if store.combine:
                     self._accumulate(store, copy)
                     continue
+                if store.offset is not None:
+                    self._add_at(store, self._value(store.offset, copy), copy)
+                    continue
                 place, value = self.places[store.target], self._value(store.value, copy, self.lanes)
                 if isinstance(store.target, Carry) and self.site.live is not None:
                     old = self._read(self._pointer(place, store.access, copy), 1, store.target.dtype)
                     value = self.site.live.select(value, old)
                 self._write(place, store.access, copy, value, store.target.dtype)
+
+    def _add_at(self, store: Store, offset: Value, copy: Copy) -> None:
+        place, within = self.places[store.target], self._within(store.target, store.access, offset)
+        pointer = self._pointer(place, store.access, copy) + within.cast("sext", INT) * place.spacing
+        pointer.store(pointer.load(self.lanes) + self._value(store.value, copy, self.lanes))
 
     def _kept(self, store: Store) -> frozenset[int]:
         return frozenset(axis for axis, stride in enumerate(store.access.strides) if stride)

@@ -5,7 +5,7 @@ two halves of the contracted axis are folded together, so that each 32-bit word 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from seqjax.engine.backends.cpu.codegen.maths import bfloat16_pair
@@ -134,13 +134,19 @@ def _transpose(
     shape: tuple[int, int],
     target: Target,
 ) -> None:
-    """Transposes an array of `shape` in square blocks, each by rounds of interleaving its rows."""
+    """Transposes an array of `shape` in square blocks."""
     code, size = into.code, lanes_for(min(shape), min(target.lanes, 8))
-    interleavings = [[i // 2 + half + size * (i % 2) for i in range(size)] for half in (0, size // 2)]
     with columns(code, shape[1], size) as left, columns(code, shape[0], size) as top:
         rows = [read((top + i) * read_stride + left, size) for i in range(size)]
-        for _ in range(size.bit_length() - 1):
-            halves = zip(rows, rows[size // 2 :], strict=False)
-            rows = [a.shuffle(b, picks) for a, b in halves for picks in interleavings]
-        for i, row in enumerate(rows):
+        for i, row in enumerate(transposed(rows)):
             (into + (left + i) * stride + top).store(row)
+
+
+def transposed(rows: Sequence[Value]) -> Sequence[Value]:
+    """As many vectors as each has lanes, transposed by rounds of interleaving them."""
+    size = len(rows)
+    interleavings = [[i // 2 + half + size * (i % 2) for i in range(size)] for half in (0, size // 2)]
+    for _ in range(size.bit_length() - 1):
+        halves = zip(rows, rows[size // 2 :], strict=False)
+        rows = [a.shuffle(b, picks) for a, b in halves for picks in interleavings]
+    return rows
