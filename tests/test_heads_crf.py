@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from support import assert_close, noise
+from support import assert_close, kernels_and_loops, noise
 
 from seqjax import heads
 
@@ -59,9 +59,12 @@ def marginals_and_best(logits):
     )
 
 
-@pytest.mark.parametrize("labelled", [REAL, REAL & (np.arange(5) != 1)], ids=["all labels", "some labels"])
-def test_loss_and_gradient(labelled):
-    value, gradient = loss((LOGITS, SCORES), np.where(labelled, LABELS, -1), labelled)
+@pytest.mark.parametrize(
+    "given", [None, REAL, REAL & (np.arange(5) != 1)], ids=["by default", "all labels", "some labels"]
+)
+def test_loss_and_gradient(given):
+    labelled = REAL if given is None else given
+    value, gradient = loss((LOGITS, SCORES), np.where(labelled, LABELS, -1), given)
     leaves, structure = jax.tree.flatten(jax.tree.map(np.float64, (LOGITS, SCORES)))
     expected, slopes = enumerated_loss(labelled, *structure.unflatten(leaves)), []
     for leaf in leaves:
@@ -102,7 +105,8 @@ def test_a_nan_or_a_row_without_a_path_shows_in_that_row_alone(bad):
     (marginals, best), clean = jax.device_get([marginals_and_best(a) for a in (logits, LOGITS)])
     assert np.isnan(marginals[0]).all() and (best[0] == -1).all()
     assert_close((marginals[1:], best[1:]), [a[1:] for a in clean])
-    np.testing.assert_equal(float(loss((logits, SCORES), LABELS, REAL)[0]), -bad)
+    for labelled in (None, REAL):
+        np.testing.assert_equal(float(loss((logits, SCORES), LABELS, labelled)[0]), -bad)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +117,8 @@ def test_a_forbidden_or_unknown_label_is_an_error_or_not_finite(label, message, 
     labels[3, 3] = label
     with pytest.raises(ValueError, match=message):
         heads.crf_loss(LOGITS, labels, heads.constrain(SCORES, ALLOWED), **PADDING)
-    np.testing.assert_equal(float(loss((LOGITS, SCORES), labels, REAL)[0]), traced)
+    for labelled in (None, REAL):
+        np.testing.assert_equal(float(loss((LOGITS, SCORES), labels, labelled)[0]), traced)
 
 
 def test_a_long_chain_without_transitions_is_a_softmax_at_each_step():
@@ -146,3 +151,34 @@ def test_one_flag_a_row_says_whether_the_whole_row_is_labelled():
     logits, labels = np.zeros((2, 2, 3)), np.zeros((2, 2), int)
     log_p = jax.jit(heads.crf_log_likelihood)(logits, labels, zeros, labelled=np.array([True, False]))
     np.testing.assert_allclose(log_p, [-2 * np.log(3), 0], atol=1e-6)
+
+
+def loss_and_gradient(logits, **options):
+    return jax.value_and_grad(heads.crf_loss, (0, 2))(logits, LABELS, SCORES, **PADDING, **options)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda logits: heads.crf_loss(logits, LABELS, SCORES, **PADDING), 1),
+        (loss_and_gradient, 2),
+        (lambda logits: loss_and_gradient(logits, labelled=LABELS > 0), 2),
+        (lambda logits: heads.crf_viterbi(logits, SCORES, **PADDING), 2),
+    ],
+    ids=["loss", "gradient", "some labels", "viterbi"],
+)
+def test_every_recursion_is_a_kernel(function, count):
+    kernels, loops = kernels_and_loops(function, LOGITS)
+    assert (len(kernels), loops) == (count, 0)
+
+
+def test_no_device_gathers_the_batch():
+    def train_and_decode(logits, labels, lengths):
+        gradients = jax.grad(heads.crf_loss, (0, 2))(logits, labels, SCORES, lengths=lengths)
+        return gradients, heads.crf_viterbi(logits, SCORES, lengths=lengths)
+
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        batch = jax.device_put((LOGITS, LABELS, PADDING["lengths"]), jax.P("rows"))
+        assert "all-gather" not in jax.jit(train_and_decode).lower(*batch).compile().as_text()

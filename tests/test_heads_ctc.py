@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import nnx
 from scipy.special import log_softmax
-from support import noise
+from support import assert_close, kernels_and_loops, noise
 
 import seqjax
 from seqjax import heads
@@ -168,3 +168,48 @@ def test_samples_follow_the_model():
 def test_wrong_arguments_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         heads.ctc_loss(**{"logits": np.zeros((3, 3)), "labels": [1, 1]} | options)
+
+
+def loss_and_gradient(logits, labels, lengths):
+    options = {"lengths": lengths, "label_lengths": lengths // 2, "warn": False}
+    return jax.value_and_grad(heads.ctc_loss)(logits, labels, **options)
+
+
+def batch_of(classes):
+    """Logits with NaN at padding, labels with a repeat, and lengths."""
+    logits = np.where(np.isnan(LOGITS[..., :1]), np.nan, noise(6, 5, classes))
+    return logits, np.array([[2, 2], [classes - 1, 1]] * 3), LENGTHS
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_the_loss_and_its_gradient_are_kernels():
+    kernels, loops = kernels_and_loops(loss_and_gradient, *batch_of(3))
+    assert (len(kernels), loops) == (2, 0)
+    assert len(kernels_and_loops(loss_and_gradient, *batch_of(30_000))[0]) == 2
+
+
+@pytest.mark.parametrize(("classes", "dtype"), [(30_000, np.float32), (4, np.float64)])
+def test_a_large_vocabulary_and_float64_agree_with_pytorch(torch, classes, dtype):
+    logits, labels, lengths = batch_of(classes)
+    with jax.enable_x64(dtype == np.float64):
+        got = jax.device_get(jax.jit(loss_and_gradient)(dtype(logits), labels, lengths))
+    logits = torch.tensor(np.nan_to_num(np.float64(logits)), requires_grad=True)
+    arguments = (torch.tensor(a[lengths > 0]) for a in (labels, lengths, lengths // 2))
+    log_p = logits[lengths > 0].log_softmax(-1).transpose(0, 1)
+    expected = torch.nn.functional.ctc_loss(log_p, *arguments, reduction="none").mean()
+    expected.backward()
+    assert_close(got, (expected.item(), logits.grad.numpy()), 100 * np.finfo(dtype).eps)
+
+
+def test_the_loss_exports_for_any_number_of_frames_and_labels():
+    batch = batch_of(3)
+    shapes = jax.export.symbolic_args_specs(batch, ("rows, time, _", "rows, labels", "rows"))
+    exported = jax.export.export(jax.jit(loss_and_gradient))(*shapes)
+    assert_close(exported.call(*batch), jax.jit(loss_and_gradient)(*batch))
+
+
+def test_no_device_gathers_the_batch():
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        batch = jax.device_put(batch_of(3), jax.P("rows"))
+        assert "all-gather" not in jax.jit(loss_and_gradient).lower(*batch).compile().as_text()

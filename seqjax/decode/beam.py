@@ -79,14 +79,16 @@ def beam_search(
     return Hypothesis(tokens, best_lengths, scores.max(1))
 
 
-def trace_back(parents: Array, values: Array, last: Array, **padding: Any) -> Array:
+def trace_back(parents: Array, values: Array | None, last: Array, **padding: Any) -> Array:
     """The `values` `[*batch, time]` along the path that ends in place `last` at each row's last real step.
 
     `parents` and `values` are `[*batch, time, places]`. A parent is a place at the real step before.
+    Without `values`, it gives the places themselves.
     """
 
-    def step(place: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        return now[0][place], now[1][place]
+    def step(place: Array, now: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        parents, values = now
+        return parents[place], place if values is None else values[place]
 
-    options = {"reverse": True, "batch_ndim": last.ndim, "implementation": "scan", **padding}
-    return scan(step, last.astype(parents.dtype), (parents, values), **options)[1]
+    last = last.astype(parents.dtype)
+    return scan(step, last, (parents, values), reverse=True, batch_ndim=last.ndim, **padding)[1]

@@ -6,7 +6,6 @@
 `segment_ids` and `resets` as `seqjax.scan` does: a chain passes over masked steps, and each segment has one.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from seqjax.decode.beam import trace_back
+from seqjax.heads.log_space import at_least_never, log_sum
 from seqjax.heads.masking import (
     NEVER,
     layout_of,
@@ -31,6 +31,7 @@ from seqjax.sequence import scan
 from seqjax.sequence.layout import Layout
 
 Padding = ArrayLike | None
+Pair = tuple[Array, Array]
 
 
 def crf_log_likelihood(
@@ -160,36 +161,63 @@ def _build(logits: Array, transitions: Transitions, layout: Layout) -> _Chain:
         edge = jax.lax.cumsum(real.astype(int), real.ndim - 1, reverse) == 1
         return edge | layout.from_steps(layout.restarts(reverse)) if layout.has_boundaries else edge
 
+    def add_at(steps: Array, bonus: Array, scores: Array) -> Array:
+        return jnp.where(steps[..., None], scores + jax.lax.broadcast_to_rank(bonus, scores.ndim), scores)
+
     first, last = met_first(False), met_first(True)
-    start, end = (jnp.broadcast_to(part, logits.shape) for part in (transitions.start, transitions.end))
-    scores = zero_padding(logits + zero_padding(start, first) + zero_padding(end, last), real)
-    return _Chain(jnp.maximum(scores, NEVER), jnp.maximum(transitions.pairs, NEVER), first, real)
+    scores = zero_padding(add_at(last, transitions.end, add_at(first, transitions.start, logits)), real)
+    return _Chain(at_least_never(scores), at_least_never(transitions.pairs), first, real)
 
 
-def _forward(chain: _Chain, reduce: Callable[..., Array], noise: Array) -> tuple[Array, Array, Array]:
-    """`alpha[j] = reduce_i(alpha[i] + pairs[i, j]) + scores[j]`, rescaled at each step to keep its digits.
+def _before_the_chain(chain: _Chain) -> Array:
+    """An alpha `[*batch, classes]` whose sum and maximum are both log 1."""
+    zeros = jnp.zeros_like(chain.scores.sum(-2))
+    return zeros.at[..., 1:].set(NEVER)
 
-    Returns the last alpha, the `reduce` over all paths, and for each step and label the best label before it,
-    once `noise` is added to those.
+
+def _advance(pairs: Array, alpha: Array, scores: Array, first: Array) -> tuple[Array, Array]:
+    """`alpha[j] = log sum_i exp(alpha[i] + pairs[i, j]) + scores[j]`, scaled to sum to 1, and its scale.
+
+    Scaling keeps the digits of a long chain. The log scales add up to `log Z`.
     """
-
-    def step(alpha: Array, now: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        scores, first, noise = now
-        arrivals = alpha[:, None] + jnp.where(first, 0, chain.pairs)
-        alpha = reduce(arrivals, 0) + scores
-        scale = reduce(alpha, 0)
-        return alpha - scale, (scale, (arrivals + noise[:, None]).argmax(0))
-
-    alpha = jnp.zeros_like(chain.scores.sum(-2))
-    alpha -= reduce(alpha, -1, keepdims=True)
-    xs = chain.scores, chain.first, noise
-    alpha, (scales, parents) = scan(step, alpha, xs, mask=chain.real, implementation="scan")
-    return alpha, scales.sum(-1), parents
+    alpha = jnp.where(first, 0, log_sum(alpha[:, None] + pairs)) + scores
+    scale = log_sum(alpha)
+    return alpha - scale, scale
 
 
 @jax.jit
 def _log_partition(chain: _Chain) -> Array:
-    return _forward(chain, jax.nn.logsumexp, jnp.zeros_like(chain.scores))[1]
+    def step(alpha: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        return _advance(chain.pairs, alpha, *now)
+
+    _, scales = scan(step, _before_the_chain(chain), (chain.scores, chain.first), mask=chain.real)
+    return scales.sum(-1)
+
+
+@jax.jit
+def _one_path_and_all(chain: _Chain, labels: Array) -> tuple[Array, Array]:
+    """The score of the path `labels`, and `log Z`."""
+    classes = jnp.arange(len(chain.pairs))
+
+    def step(carry: Pair, now: tuple[Array, Array, Array]) -> tuple[Pair, Pair]:
+        (alpha, previous), (scores, first, label) = carry, now
+        alpha, scale = _advance(chain.pairs, alpha, scores, first)
+        is_taken = ((classes == previous) & ~first)[:, None] & (classes == label)[None]
+        score = scores[label] + chain.pairs.sum(where=is_taken)
+        return (alpha, label), (score, scale)
+
+    carry = _before_the_chain(chain), jnp.zeros_like(labels.sum(-1))
+    _, (scores, scales) = scan(step, carry, (chain.scores, chain.first, labels), mask=chain.real)
+    return scores.sum(-1), scales.sum(-1)
+
+
+@jax.jit
+def _agreeing_paths_and_all(chain: _Chain, labels: Array, known: Array) -> tuple[Array, Array]:
+    """`log Z` of the paths that have these `labels` where they are `known`, and of all paths."""
+    agrees = jax.nn.one_hot(labels, chain.scores.shape[-1], dtype=bool) | ~known[..., None]
+    both = jnp.stack([jnp.where(agrees, chain.scores, NEVER), chain.scores])
+    agreeing, log_z = jax.vmap(lambda scores: _log_partition(chain._replace(scores=scores)))(both)
+    return agreeing, log_z
 
 
 def _log_likelihood(chain: _Chain, labels: ArrayLike, labelled: ArrayLike | None) -> tuple[Array, Array]:
@@ -197,11 +225,12 @@ def _log_likelihood(chain: _Chain, labels: ArrayLike, labelled: ArrayLike | None
     labels, classes = step_labels(chain.scores, labels), chain.scores.shape[-1]
     known = zero_padding(chain.real, real_steps(labels, None, labelled))
     labels = zero_padding(labels, known)
-    agrees = jax.nn.one_hot(labels, classes, dtype=bool) | ~known[..., None]
-    both = jnp.stack([jnp.where(agrees, chain.scores, NEVER), chain.scores])
-    agreeing, log_z = jax.vmap(lambda scores: _log_partition(chain._replace(scores=scores)))(both)
-    log_p = jnp.where(restore_never(agreeing) == -jnp.inf, -jnp.inf, agreeing - log_z)
     one_or_nan = one_if_class(labels, classes).min(-1, initial=1)
+    if labelled is None:
+        agreeing, log_z = _one_path_and_all(chain, labels)
+    else:
+        agreeing, log_z = _agreeing_paths_and_all(chain, labels, known)
+    log_p = jnp.where(restore_never(agreeing) == -jnp.inf, -jnp.inf, agreeing - log_z)
     return jnp.where(jnp.isnan(log_z), jnp.nan, log_p) * one_or_nan, known
 
 
@@ -209,12 +238,25 @@ def _log_likelihood(chain: _Chain, labels: ArrayLike, labelled: ArrayLike | None
 def _path(chain: _Chain, key: Array | None) -> Array:
     """The best path or, with a key, a draw: forward filtering, then backward sampling by Gumbel noise."""
     *batch, time, classes = chain.scores.shape
-    shape, dtype = (*batch, time + 1, classes), chain.scores.dtype
-    noise = jnp.zeros(shape, dtype) if key is None else jax.random.gumbel(key, shape, dtype)
-    alpha, total, parents = _forward(chain, jnp.max if key is None else jax.nn.logsumexp, noise[..., 1:, :])
-    labels = jnp.broadcast_to(jnp.arange(classes), parents.shape)
-    path = trace_back(parents, labels, (alpha + noise[..., 0, :]).argmax(-1), mask=chain.real)
-    return jnp.where(chain.real & ~_has_path(total)[..., None], -1, path)
+    reduce = jnp.max if key is None else log_sum
+
+    # The parents are carried too. As mere outputs, the portable loop would find them afterwards, and keep
+    # every step's `[classes, classes]` arrivals until then.
+    def step(carry: Pair, now: tuple[Array, Array, Array | None]) -> tuple[Pair, Pair]:
+        (alpha, _), (scores, first, noise) = carry, now
+        arrivals = alpha[:, None] + jnp.where(first, 0, chain.pairs)
+        parents = (arrivals if noise is None else arrivals + noise[:, None]).argmax(0)
+        alpha = reduce(arrivals, 0) + scores
+        scale = reduce(alpha, 0)
+        return (alpha - scale, parents), (scale, parents)
+
+    noise = None if key is None else jax.random.gumbel(key, (*batch, time + 1, classes), chain.scores.dtype)
+    xs = chain.scores, chain.first, None if noise is None else noise[..., 1:, :]
+    alpha = _before_the_chain(chain)
+    (alpha, _), (scales, parents) = scan(step, (alpha, jnp.zeros_like(alpha, int)), xs, mask=chain.real)
+    last = (alpha if noise is None else alpha + noise[..., 0, :]).argmax(-1)
+    path = trace_back(parents, None, last, mask=chain.real)
+    return jnp.where(chain.real & ~_has_path(scales.sum(-1))[..., None], -1, path)
 
 
 def _has_path(total: Array) -> Array:

@@ -2,16 +2,23 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
 from seqjax.engine.internals import is_tracer
+from seqjax.heads.log_space import at_least_never, log_add, log_sum
 from seqjax.heads.masking import NEVER, require, restore_never, steps_of, widen, zero_padding
+from seqjax.sequence import scan
+
+Pair = tuple[Array, Array]
+
+# Classes times labels. A step's gradient compares each label with each class, so beyond this it is quicker to
+# look up the labels' logits before the loop.
+LARGEST_LOOKUP = 50_000
 
 
 def ctc_log_likelihood(
@@ -36,11 +43,11 @@ def ctc_log_likelihood(
     >>> ctc_log_likelihood(jnp.zeros((2, 3, 3)), jnp.ones((2, 2), int), lengths=jnp.array([3, 2])).round(2)
     Array([-3.3, -inf], dtype=float32)
     """
-    log_p, frames = frame_log_probabilities(logits, lengths, blank)
-    batch, classes, labels = log_p.shape[:-2], log_p.shape[-1], jnp.asarray(labels)
+    logits, frames = _checked_frames(logits, lengths, blank)
+    batch, classes, labels = logits.shape[:-2], logits.shape[-1], jnp.asarray(labels)
     if not labels.ndim or labels.shape[:-1] != batch or (labels.size and labels.dtype.kind not in "iu"):
         raise ValueError(
-            f"labels must be integers [*batch, labels] for logits of shape {log_p.shape}, "
+            f"labels must be integers [*batch, labels] for logits of shape {logits.shape}, "
             f"got {labels.dtype}{list(labels.shape)}. Pad them with `seqjax.data.pad`."
         )
     labels = labels.astype(int)
@@ -52,7 +59,7 @@ def ctc_log_likelihood(
     require(
         valid, labels, f"Labels within label_lengths must be in 0..{classes - 1} and not the blank, {blank}"
     )
-    return _sum_over_paths(log_p, frames, labels, real, blank) * jnp.where(valid.all(-1), 1, jnp.nan)
+    return _sum_over_paths(logits, frames, labels, real, blank) * jnp.where(valid.all(-1), 1, jnp.nan)
 
 
 def ctc_loss(
@@ -86,25 +93,64 @@ def ctc_loss(
 
 def frame_log_probabilities(logits: ArrayLike, lengths: ArrayLike | None, blank: int) -> tuple[Array, Array]:
     """`log_softmax(logits)`, untouched by what padding held, and which frames are real."""
+    logits, frames = _checked_frames(logits, lengths, blank)
+    return jax.nn.log_softmax(zero_padding(logits, frames)), frames
+
+
+def _checked_frames(logits: ArrayLike, lengths: ArrayLike | None, blank: int) -> tuple[Array, Array]:
     logits = widen(logits)
     frames = steps_of(logits, lengths)
     if not 0 <= blank < logits.shape[-1]:
         raise ValueError(f"blank must be a class in 0..{logits.shape[-1] - 1}, got {blank}.")
-    return jax.nn.log_softmax(zero_padding(logits, frames)), frames
+    return logits, frames
+
+
+class _Paths(NamedTuple):
+    """The log probabilities of the paths so far, by where they end. Each has a place after the last label."""
+
+    in_blank: Array  # in the blank before label i
+    in_label: Array  # in label i
+
+    def before_label(self) -> Array:
+        """Of those that have spelt the labels before label i, and no more."""
+        return log_add(self.in_blank, _delayed(self.in_label, NEVER))
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _sum_over_paths(log_p: Array, frames: Array, labels: Array, real: Array, blank: int) -> Array:
-    def one_row(*arrays: Array) -> Array:
-        # One more padded step, since optax takes no empty axis.
-        log_p, frames, labels, real = (jnp.pad(a, [(0, 1), (0, 0)][: a.ndim])[None] for a in arrays)
-        never: Any = jnp.zeros_like(log_p).sum() + NEVER  # optax's carry starts from it, so is sharded alike
-        log_p = jnp.maximum(log_p, never)
-        return -optax.ctc_loss(log_p, 1.0 - frames, labels, 1.0 - real, blank_id=blank, log_epsilon=never)[0]
+def _sum_over_paths(logits: Array, frames: Array, labels: Array, real: Array, blank: int) -> Array:
+    def step(paths: _Paths, frame: tuple[Array, Array | None], row: Pair) -> tuple[_Paths, None]:
+        (logits, of_labels), (labels, repeats) = frame, row
+        of_labels = _pick(logits, labels) if of_labels is None else of_labels
+        normaliser = log_sum(logits)
+        return _advance(paths, logits[blank] - normaliser, of_labels - normaliser, repeats), None
 
-    every_row = jnp.vectorize(one_row, signature="(t,c),(t),(n),(n)->()")
-    with jax.default_matmul_precision("highest"):  # optax picks out log probabilities with a product
-        return restore_never(every_row(log_p, frames, zero_padding(labels, real), real))
+    labels = jnp.pad(zero_padding(labels, real), [(0, 0)] * (labels.ndim - 1) + [(0, 1)])
+    places = jnp.broadcast_to(jnp.arange(labels.shape[-1]), labels.shape)
+    never = jnp.full_like(labels, NEVER, logits.dtype)
+    lookup = logits.shape[-1] * labels.shape[-1]
+    is_large = jax.export.is_symbolic_dim(lookup) or lookup > LARGEST_LOOKUP
+    xs = logits, _pick(logits, labels[..., None, :]) if is_large else None
+    context = labels, labels == _delayed(labels, blank)
+    paths, _ = scan(step, _Paths(jnp.where(places == 0, 0, never), never), xs, mask=frames, context=context)
+    return restore_never(paths.before_label().sum(-1, where=places == real.sum(-1, keepdims=True)))
+
+
+def _advance(paths: _Paths, log_p_blank: Array, log_p_labels: Array, repeats: Array) -> _Paths:
+    """One frame of one row. A label that `repeats` the one before can begin only after a blank."""
+    before_label = paths.before_label()
+    begins = jnp.where(repeats, paths.in_blank, before_label)
+    return _Paths(
+        in_blank=before_label + at_least_never(log_p_blank),
+        in_label=log_add(paths.in_label, begins) + at_least_never(log_p_labels),
+    )
+
+
+def _pick(logits: Array, labels: Array) -> Array:
+    return jnp.take_along_axis(logits, labels, -1, mode="clip")
+
+
+def _delayed(values: Array, first: float) -> Array:
+    return jnp.concatenate([jnp.full_like(values[..., :1], first), values[..., :-1]], -1)
 
 
 def _warn_if_any(impossible: Array) -> None:
