@@ -1,12 +1,14 @@
 """A loop nest: stores that share their loops, the order of those loops, and how far they are unrolled."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 from seqjax.engine.backends.cpu.orientation import axes_of, instructions
 from seqjax.engine.ir.nodes import Buffer, Load, Node, Shape, Store, ancestors
 
 BODY_INSTRUCTIONS = 96  # up to which a body is copied: more would only take longer to compile
+LARGE_SWEEP = 1024  # elements, from which twice as many are worth it
 MOST_COPIES = 8
 
 
@@ -83,7 +85,8 @@ def choose_loops(nest: Nest, registers: int) -> Loops:
     axes = axes_of(nest.nodes, nest.reloads)
     inner = [nest.reloads.get(node, node) for node in axes if last in axes[node]]
     body = len(nest.stores) + sum(instructions(node, lanes) for node in inner)
-    copies = min(max(BODY_INSTRUCTIONS // body, 1), MOST_COPIES if last else MOST_COPIES // 2)
+    budget = BODY_INSTRUCTIONS * (2 if last and math.prod(shape) >= LARGE_SWEEP else 1)
+    copies = min(max(budget // body, 1), MOST_COPIES if last else MOST_COPIES // 2)
     held = len(reductions) + sum(1 for node in axes if last in axes[node] and order[-1] not in axes[node])
 
     counts = [*shape[:-1], -(-shape[-1] // lanes)]
