@@ -4,6 +4,7 @@ import os
 import jax
 import pytest
 
+from seqjax.engine.backends.cpu import call
 from seqjax.engine.backends.pallas import gpu
 
 # XLA's older emitters compile faster, and compiling is most of the work.
@@ -57,6 +58,16 @@ def implementation(request, monkeypatch):
 def on_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def divisions(monkeypatch):
+    """A list that gains the `Settings` of each CPU kernel that is lowered."""
+    found, count = [], call.workspace_count
+    monkeypatch.setattr(
+        call, "workspace_count", lambda settings, tracks: found.append(settings) or count(settings, tracks)
+    )
+    return found
 
 
 @pytest.fixture

@@ -38,6 +38,30 @@ def test_imports_point_down():
     assert not upward
 
 
+ENGINE_LAYERS = [
+    *("reports", "route", "outside", "primitive", "backends.choice", "backends.pallas", "backends.cpu"),
+    *("backends.xla", "ir", "loop", "reference", "tracing", "internals"),
+]
+
+
+def test_imports_point_down_within_the_engine():
+    def rank(module):
+        ranks = (
+            i for i, layer in enumerate(ENGINE_LAYERS) if f"{module}.".startswith(f"seqjax.engine.{layer}.")
+        )
+        return next(ranks, None)
+
+    upward, files = [], [path for path in PACKAGE.glob("engine/**/*.py") if path.name != "__init__.py"]
+    for path in files:
+        own = rank(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
+        assert own is not None, f"{path} is in no layer"
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("seqjax.engine"):
+                imported = (f"{node.module}.{alias.name}" for alias in node.names)
+                upward += [(path.name, name) for name in imported if rank(name) is None or rank(name) < own]
+    assert files and not upward
+
+
 def test_the_tasks_import_public_names_only():
     private = [
         (path.name, node.module, alias.name)

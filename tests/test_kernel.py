@@ -89,7 +89,7 @@ def test_how_much_a_gradient_saves(name, saved, carry):
 
 @pytest.mark.parametrize("threads", [2, 5])
 @pytest.mark.parametrize(("rows", "steps"), [(1, 3), (3, 40), (9, 12)])
-def test_wide_layers_with_few_rows_or_steps(rows, steps, threads, monkeypatch):
+def test_wide_layers_with_few_rows_or_steps(rows, steps, threads, monkeypatch, divisions):
     """Threads then share the columns of each product, and short calls read the weights unpacked."""
     monkeypatch.setenv("PJRT_NPROC", str(threads))
     jax.clear_caches()
@@ -100,6 +100,10 @@ def test_wide_layers_with_few_rows_or_steps(rows, steps, threads, monkeypatch):
 
     run = jax.jit(jax.value_and_grad(loss, (1, 2)), static_argnums=0)
     assert_close(run("fused", *args), run("scan", *args))
+    assert len(divisions) == 2
+    assert all((division.members > 1) == (threads >= 2 * division.parts) for division in divisions)
+    assert rows >= 8 or all(division.members > 1 for division in divisions)
+    assert all(division.in_place == (steps == 3) for division in divisions)
 
 
 def test_the_default_leaves_a_step_or_two_with_large_weights_to_lax_scan():

@@ -21,7 +21,7 @@ needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="meas
 
 
 @pytest.mark.parametrize("shared", ["rows", "columns"])
-def test_threads_compile_and_call_at_once(shared, monkeypatch):
+def test_threads_compile_and_call_at_once(shared, monkeypatch, divisions):
     """Each has its own data, and pairs race to compile the same new kernel while the others run theirs."""
     monkeypatch.setenv("PJRT_NPROC", "3")
     monkeypatch.setattr(settings, "CYCLES_FOR_A_THREAD", 1)
@@ -49,6 +49,28 @@ def test_threads_compile_and_call_at_once(shared, monkeypatch):
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+    assert len(divisions) == 8
+    assert all((each.members if shared == "columns" else each.parts) == 3 for each in divisions)
+
+
+def test_a_mask_that_is_refilled_during_a_call_crashes_nothing():
+    """JAX does not copy an aligned NumPy array, and returns before the kernel has read it."""
+    program = """if True:
+        import jax, numpy as np, seqjax
+        memory = np.zeros(64 * 4000 + 64, bool)
+        mask = memory[-memory.ctypes.data % 64 :][: 64 * 4000].reshape(64, 4000)
+        xs, step = jax.numpy.ones((64, 4000, 8)), lambda h, x: (jax.numpy.tanh(h + x),) * 2
+        run = jax.jit(lambda xs, mask: seqjax.scan(step, xs[:, 0], xs, mask=mask, implementation="fused"))
+        for _ in range(40):
+            mask[:] = True
+            results = run(xs, mask)
+            while not results[1].is_ready():
+                mask[:] = ~mask[0, 0]
+    """
+    assert (
+        subprocess.run([sys.executable, "-c", program], env=os.environ | {"JAX_PLATFORMS": "cpu"}).returncode
+        == 0
+    )
 
 
 def growth(run):

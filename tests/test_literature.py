@@ -9,11 +9,12 @@ import pytest
 from support import assert_close
 
 import seqjax
-from benchmarks.literature import STEPS
+from benchmarks import literature, literature_extra
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
+STEPS = literature.STEPS | literature_extra.STEPS
 NEEDS = {"eqx_gru": "equinox", "eqx_lstm": "equinox", "haiku_lstm": "haiku"}
-SMALLER = {"ltc": {"unfolds": 2}, "kalman": {"N": 3, "M": 2}}
+SMALLER = {"ltc": {"unfolds": 2}, "kalman": {"N": 3, "M": 2}, "time_warping": {"L": 8}, "graph_gru": {"N": 6}}
 LENGTHS = np.array([29, 0, 14])
 
 
