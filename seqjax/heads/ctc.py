@@ -16,10 +16,6 @@ from seqjax.sequence import scan
 
 Pair = tuple[Array, Array]
 
-# Classes times labels. A step's gradient compares each label with each class, so beyond this it is quicker to
-# look up the labels' logits before the loop.
-LARGEST_LOOKUP = 50_000
-
 
 def ctc_log_likelihood(
     logits: ArrayLike,
@@ -118,20 +114,19 @@ class _Paths(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=4)
 def _sum_over_paths(logits: Array, frames: Array, labels: Array, real: Array, blank: int) -> Array:
-    def step(paths: _Paths, frame: tuple[Array, Array | None], row: Pair) -> tuple[_Paths, None]:
-        (logits, of_labels), (labels, repeats) = frame, row
-        of_labels = _pick(logits, labels) if of_labels is None else of_labels
+    def step(paths: _Paths, logits: Array, row: Pair) -> tuple[_Paths, None]:
+        labels, repeats = row
+        of_labels = jnp.take_along_axis(logits, labels, -1, mode="clip")
         normaliser = log_sum(logits)
         return _advance(paths, logits[blank] - normaliser, of_labels - normaliser, repeats), None
 
     labels = jnp.pad(zero_padding(labels, real), [(0, 0)] * (labels.ndim - 1) + [(0, 1)])
     places = jnp.broadcast_to(jnp.arange(labels.shape[-1]), labels.shape)
     never = jnp.full_like(labels, NEVER, logits.dtype)
-    lookup = logits.shape[-1] * labels.shape[-1]
-    is_large = jax.export.is_symbolic_dim(lookup) or lookup > LARGEST_LOOKUP
-    xs = logits, _pick(logits, labels[..., None, :]) if is_large else None
     context = labels, labels == _delayed(labels, blank)
-    paths, _ = scan(step, _Paths(jnp.where(places == 0, 0, never), never), xs, mask=frames, context=context)
+    paths, _ = scan(
+        step, _Paths(jnp.where(places == 0, 0, never), never), logits, mask=frames, context=context
+    )
     return restore_never(paths.before_label().sum(-1, where=places == real.sum(-1, keepdims=True)))
 
 
@@ -143,10 +138,6 @@ def _advance(paths: _Paths, log_p_blank: Array, log_p_labels: Array, repeats: Ar
         in_blank=before_label + at_least_never(log_p_blank),
         in_label=log_add(paths.in_label, begins) + at_least_never(log_p_labels),
     )
-
-
-def _pick(logits: Array, labels: Array) -> Array:
-    return jnp.take_along_axis(logits, labels, -1, mode="clip")
 
 
 def _delayed(values: Array, first: float) -> Array:
