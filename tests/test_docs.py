@@ -14,3 +14,10 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_no_other_page_has_examples_that_this_file_skips():
     assert {page.stem for page in PAGES if examples(page, "py")} == {"tasks", "audio"}
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_the_listings_of_the_architecture_are_the_printers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = run_script(examples("docs/architecture.md"))["text"]
+    assert [*filter(None, examples("docs/architecture.md", "text").splitlines())] == printed.splitlines()
