@@ -28,7 +28,6 @@ with turns half as long, through `seqjax.stack`. Times are in milliseconds.
 - `lax.scan` runs the same step, time-major, with the same masks drawn in the same way.
 - Keras draws its own masks, and Flax's minimal gated unit has other equations with the same products. Those
   results are not compared with seqjax's; all others must agree.
-- The kernel has no convolution, so seqjax runs `conv-lstm` on `lax.scan` too, and gains nothing on it.
 - `parallel-min-gru` asks for `implementation="parallel"`, which is never the default on a CPU.
 
 {tables}"""

@@ -141,6 +141,7 @@ HEADS = {
     "merged with the next axis": (lambda S, x: (S * x[..., None], jnp.tanh(S.reshape(24, 4))), 6),
     "a function of their sum": (lambda S, x: (S * x[..., None], jnp.tanh(S.sum(0))), None),
     "their sum in the carry": (lambda S, x: (S + S.sum(0), x), None),
+    "a barrier": (lambda S, x: lax.optimization_barrier((x.sum(), S))[::-1], None),
     "a shift along them": (lambda S, x: (jnp.roll(S, 1, 0), x), None),
 }
 

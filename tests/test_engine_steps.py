@@ -74,6 +74,7 @@ UPDATES = {
         jax.nn.gelu(jnp.sin(h @ w) + jnp.cos(x), False) + lax.erf(h)
     ),
     "a convolution of the input": lambda w, h, x: h @ w + jnp.convolve(jnp.log(x * x), w[0], "same"),
+    "a row beyond the table": lambda w, h, x: h + w[jnp.argmax(x + h, keepdims=True) + 2][0],
     "top_k and cumprod": lambda w, h, x: lax.top_k(h @ w + x, 4)[0] * jnp.cumprod(h),
     "determinant and inverse": lambda w, h, x: (
         jnp.linalg.inv(jnp.outer(h, x) / 9 + 2 * jnp.eye(4)[::-1]) @ w[0]
@@ -143,6 +144,52 @@ def test_a_clipped_gradient_of_a_weight_is_clipped_at_each_step():
         return seqjax.scan(lambda h, x: (h + clip_gradient(w) * x, None), 0.0, jnp.ones(5))[0]
 
     assert jax.grad(total)(1.0) == 5
+
+
+def test_a_rule_is_not_run_on_what_an_equal_step_reads_later():
+    class Cell:
+        def __init__(self, slope):
+            self.slope = slope
+
+        def __call__(self, h, x):
+            scaled = jax.custom_vjp(lambda a: a)
+            scaled.defvjp(lambda a: (a, None), lambda _, g: (g * self.slope,))
+            return scaled(h + x), None
+
+    first = Cell(3.0)
+    seqjax.scan(first, 0.0, jnp.ones(1))
+    first.slope = 7.0
+    assert jax.grad(lambda xs: seqjax.scan(Cell(3.0), 0.0, xs)[0])(jnp.ones(1)).tolist() == [3]
+
+
+def test_python_floats_as_bounds_of_a_rule_keep_its_types_under_x64():
+    clip = jax.custom_vjp(lambda low, high, a: a)
+    clip.defvjp(lambda *args: (args[2], args[:2]), lambda bounds, g: (None, None, jnp.clip(g, *bounds)))
+
+    def gradient(scan):
+        step = lambda w, h, x: (jnp.tanh(clip(-0.75, 0.75, h) @ w + x), None)  # noqa: E731
+        return jax.grad(lambda w: 3 * scan(functools.partial(step, w), noise(4), noise(5, 4))[0].sum())(
+            noise(4, 4)
+        )
+
+    with jax.enable_x64():
+        assert_close(gradient(functools.partial(seqjax.scan, batch_ndim=0)), gradient(lax.scan))
+
+
+def test_a_clock_in_the_carry_gets_no_tangent():
+    def tangent(scan):
+        def final(w):
+            step = lambda state, x: ((jnp.tanh(w * state[0] + x * jnp.sqrt(state[1])), state[1] + 1), None)  # noqa: E731
+            return scan(step, (0.5, 0.0), noise(5))[0][0]
+
+        return jax.jvp(final, [0.3], [1.0])[1]
+
+    assert_close(tangent(seqjax.scan), tangent(lax.scan))
+
+
+def test_a_function_applied_at_an_index():
+    step = lambda h, x: ((h + x).at[1].apply(jnp.tanh),) * 2  # noqa: E731
+    assert_close(seqjax.scan(step, noise(4), noise(5, 4)), lax.scan(step, noise(4), noise(5, 4)))
 
 
 def test_a_rule_that_changes_is_seen():

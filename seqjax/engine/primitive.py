@@ -45,9 +45,8 @@ def _jvp(
     if loop.replay is not None:
         return _jvp_with_replay(loop, mask, operands, tangents[1:])
     step = loop.step
-    perturbed = tuple(
-        type(tangent) is not Zero or (var in step.inputs.carry and derivatives.is_differentiable(var))
-        for var, tangent in zip(flat(step.inputs), tangents[1:], strict=True)
+    perturbed = derivatives.with_perturbed_carry(
+        step, tuple(type(tangent) is not Zero for tangent in tangents[1:])
     )
     linearized = derivatives.linearize(step, perturbed, loop.may_replay)
     forward = linearized.forward

@@ -199,7 +199,7 @@ def _row_sum(builder: Builder, term: Term, places: Tensor, rows: Tensor) -> RowS
     assert term.maker is not None
     count = shape_of(term.value)[0]
     inside = lookups.clamped(builder, places, count - 1)
-    if term.maker.params.get("mode") == jax.lax.GatherScatterMode.FILL_OR_DROP:
+    if term.maker.params.get("mode") not in (None, jax.lax.GatherScatterMode.CLIP):
         is_inside = builder.apply("eq", places, inside)
         inside = builder.apply("select", is_inside, builder.convert(inside, INT32), -1)
     return RowSum(builder.in_scratch(builder.convert(inside, INT32)), builder.in_scratch(rows))

@@ -91,6 +91,8 @@ def _links(eqn: Equation, pointwise: Container[str]) -> list[Link]:
     """The pairs of axes that the equation lines up. It mixes any axis that is in no pair."""
     name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0]
     out_shape = _shape(out)
+    if name == "optimization_barrier":
+        return []
     if name in pointwise:
         return [link for atom in eqn.invars for link in _unchanged(atom, out)] + _unchanged(out, out)
     if name == "iota":

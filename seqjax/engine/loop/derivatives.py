@@ -1,5 +1,6 @@
 """The JVP and the transpose of a step, which are steps again. JAX differentiates; this file rearranges."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -60,6 +61,30 @@ class Linearized(NamedTuple):
 
 
 @internals.cache
+def with_perturbed_carry(step: Step, perturbed: tuple[bool, ...]) -> tuple[bool, ...]:
+    """Also marks each carry that a perturbed input reaches in time.
+
+    The others must get no tangent at all: a clock's zero would turn to NaN at `sqrt(0)`.
+    """
+    reached = set(itertools.compress(flat(step.inputs), perturbed))
+    while True:
+        for eqn in step.eqns:
+            if eqn.primitive.name != "stop_gradient" and not reached.isdisjoint(jaxprs.variables(eqn.invars)):
+                reached.update(filter(is_differentiable, eqn.outvars))
+        pairs = zip(step.inputs.carry, step.outputs.carry, strict=True)
+        carry = {old for old, new in pairs if not reached.isdisjoint(jaxprs.variables([new]))}
+        if carry <= reached:
+            return tuple(var in reached for var in flat(step.inputs))
+        reached |= carry
+
+
+def _may_have_tangents(step: Step, perturbed: Sequence[bool]) -> list[bool]:
+    """For each output."""
+    others = [*step.outputs.ys, *step.outputs.totals]
+    return [*regroup(perturbed, step.inputs).carry, *map(is_differentiable, others)]
+
+
+@internals.cache
 def linearize(step: Step, perturbed: tuple[bool, ...], may_replay: bool) -> Linearized:
     """Splits the JVP of `step`, by its `perturbed` inputs, into a forward step and a linear one.
 
@@ -75,7 +100,7 @@ def linearize(step: Step, perturbed: tuple[bool, ...], may_replay: bool) -> Line
     is_nonzero = [not linear.isdisjoint(jaxprs.variables([atom])) for atom in flat(output_tangents)]
     is_nonzero[: len(output_tangents.carry)] = [True] * len(output_tangents.carry)
     output_tangents = only(output_tangents, is_nonzero)
-    differentiable = [is_differentiable(atom) for atom in flat(step.outputs)]
+    differentiable = _may_have_tangents(step, perturbed)
     has_tangent = _merged(differentiable, differentiable, is_nonzero)
 
     primal = Step([e for e in both.eqns if linear.isdisjoint(e.outvars)], inputs, outputs, both.constants)
@@ -99,7 +124,7 @@ def linearize(step: Step, perturbed: tuple[bool, ...], may_replay: bool) -> Line
 
 def _with_tangents(step: Step, perturbed: tuple[bool, ...]) -> Step:
     """The step with tangents after the items of each group. No equation makes both a value and a tangent."""
-    differentiable = [is_differentiable(atom) for atom in flat(step.outputs)]
+    differentiable = _may_have_tangents(step, perturbed)
 
     def jvp(both: Inputs[Array]) -> Outputs[Array]:
         primals, tangents = halves(both, step.inputs)
@@ -144,7 +169,9 @@ def transpose(step: Step, linear: tuple[bool, ...], has_cotangent: tuple[bool, .
             return jaxprs.evaluate(step.eqns, given | arguments, flat(outputs))
 
         pull_back = jax.linear_transpose(forward, *avals(flat(unknown)))
-        found = regroup(pull_back([*carry, *cotangents.xs, *cotangents.shared]), unknown)
+        pulled = pull_back([*carry, *cotangents.xs, *cotangents.shared])
+        # A custom rule may return a wider type than it should.
+        found = regroup(map(jnp.asarray, pulled, (aval.dtype for aval in avals(flat(unknown)))), unknown)
         context = [a + b for a, b in zip(so_far, found.context, strict=True)]
         return Outputs([*found.carry, *context], found.xs, found.shared)
 

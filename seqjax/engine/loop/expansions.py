@@ -80,12 +80,17 @@ def _is_short_sort(eqn: Equation) -> bool:
     return x.size * x.shape[eqn.params.get("dimension", eqn.params.get("axis", -1))] <= MOST_COMPARISONS
 
 
+def _widened(index: Array) -> Array:
+    """In a type that holds the length of any axis."""
+    return index.astype(np.int32) if index.dtype.itemsize < 4 else index
+
+
 def _update_slice(eqn: Equation, x: Array, update: Array, *starts: Array) -> list[Array]:
     inside = jnp.array(True)
     for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
         if size < x.shape[axis]:
             places = jnp.arange(x.shape[axis], dtype=np.int32)
-            places -= jnp.clip(start, 0, x.shape[axis] - size).astype(np.int32)
+            places -= jnp.clip(_widened(start), 0, x.shape[axis] - size).astype(np.int32)
             inside &= lax.broadcast_in_dim((places >= 0) & (places < size), x.shape, [axis])
             update = jnp.take(update, places, axis, mode="clip") if size > 1 else update
     return [jnp.where(inside, update, x)]
@@ -102,7 +107,7 @@ def _scatter(eqn: Equation, x: Array, indices: Array, updates: Array) -> list[Ar
     # All arrays below are [*items, *x.shape], or broadcast to that.
     updates = updates.transpose([*items, *windows.values()])
     updates = jnp.expand_dims(updates, [len(items) + axis for axis in range(x.ndim) if axis not in windows])
-    indices = jnp.expand_dims(indices, range(len(items), len(items) + x.ndim))
+    indices = jnp.expand_dims(_widened(indices), range(len(items), len(items) + x.ndim))
 
     def along(axis: int, size: int) -> Array:
         return lax.broadcasted_iota(np.int32, [size if a == axis else 1 for a in range(updates.ndim)], axis)
@@ -131,6 +136,8 @@ def _scatter(eqn: Equation, x: Array, indices: Array, updates: Array) -> list[Ar
 
 def _is_small_scatter(eqn: Equation) -> bool:
     """It must also update whole slices: each axis is either indexed or covered, and not both."""
+    if eqn.primitive.name == "scatter" and getattr(eqn.params["update_jaxpr"], "eqns", None):
+        return False  # `.at[].apply`
     x, indices, updates = avals(eqn.invars)
     numbers = eqn.params["dimension_numbers"]
     left_out = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)

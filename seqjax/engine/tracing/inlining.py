@@ -8,6 +8,7 @@ import numpy as np
 
 from seqjax.engine import internals
 from seqjax.engine.internals import Atom, Equation, Jaxpr, Literal, Var
+from seqjax.engine.tracing.custom_rules import CUSTOM_VJP, with_frozen_rule
 
 # From an equation and those before it to the jaxpr that takes its place, or None to keep it.
 BodyOf = Callable[[Equation, Sequence[Equation]], Any]
@@ -79,7 +80,7 @@ class Inliner:
 
 
 class _Lifter(Inliner):
-    """Also turns the user's Python floats into constants, one for each value."""
+    """Also turns the user's Python floats into constants, one for each value, and freezes custom rules."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -104,7 +105,7 @@ class _Lifter(Inliner):
             body = body.replace(invars=[*inner.constants, *body.invars], eqns=inner.eqns, outvars=outputs)
             eqn = eqn.replace(invars=[*inner.constants, *eqn.invars], params=eqn.params | {"jaxpr": body})
             self.constants |= inner.constants
-        return super()._keep(eqn)
+        return super()._keep(with_frozen_rule(eqn) if eqn.primitive.name == CUSTOM_VJP else eqn)
 
 
 def lift_values(closed: Any) -> tuple[Jaxpr, list[Any]]:

@@ -15,7 +15,7 @@ from seqjax.engine.loop.partition import Phase
 from seqjax.engine.loop.step import Step
 from seqjax.engine.tracing.jaxprs import avals
 
-INSTRUCTIONS_A_CYCLE = 2  # that are counted; they include loads, so more than that may issue
+INSTRUCTIONS_A_CYCLE = 2  # of those that are counted here
 UNCACHED_BYTES, UNCACHED_LOAD = 256 * 1024, 4  # a vector from a larger buffer takes so many instructions more
 STREAMING_ROWS = 4  # a product of fewer rows takes as long as one of this many: it waits for its weights
 NEST_CYCLES = 6  # to enter a nest for one slot
