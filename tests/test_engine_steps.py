@@ -14,6 +14,7 @@ from support import assert_close, kernels_and_loops, noise
 
 import seqjax
 from seqjax.engine import route
+from seqjax.engine.backends.cpu import host
 from seqjax.engine.backends.cpu.runtime import compiler
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -185,6 +186,15 @@ def test_a_clock_in_the_carry_gets_no_tangent():
         return jax.jvp(final, [0.3], [1.0])[1]
 
     assert_close(tangent(seqjax.scan), tangent(lax.scan))
+
+
+def test_a_tiny_step_may_return_its_context(divisions):
+    context = noise(64)
+    _, ys = seqjax.scan(
+        lambda h, x, c: (h / 2 + x, c), noise(64), noise(64, 20), context=context, batch_ndim=1
+    )
+    assert divisions[0].tile_rows == host.host_target().lanes
+    np.testing.assert_array_equal(ys, np.tile(context[:, None], 20))
 
 
 def test_a_function_applied_at_an_index():

@@ -9,7 +9,7 @@ import functools
 from seqjax.engine.backends.cpu.codegen.packing import transposed
 from seqjax.engine.backends.cpu.llvm import INT, Module, Value
 from seqjax.engine.backends.cpu.nest import Nest
-from seqjax.engine.ir.nodes import Access, Buffer, External, Load, Store
+from seqjax.engine.ir.nodes import Access, Buffer, External, Load, Store, Temporary
 
 SQUARE = 8  # elements along each side of what is transposed in registers, at most
 
@@ -24,6 +24,8 @@ def copied(nest: Nest) -> list[tuple[External, Buffer]] | None:
         outer, inner = (
             (store.target, load.buffer) if isinstance(store.target, External) else (load.buffer, store.target)
         )
+        if not isinstance(inner, Temporary):  # what is held by row has no block
+            return None
         is_whole = load.access == store.access == whole and outer.size == inner.size == (*store.shape, 1)[0]
         return (
             (outer, inner)
