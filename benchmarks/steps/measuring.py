@@ -7,6 +7,7 @@ import multiprocessing
 from benchmarks.steps import filters, matrix_states, scans, ways
 
 MODULES = {"steps": scans, "matrix_states": matrix_states, "filters": filters}
+PATIENCE = 240  # seconds for one case
 
 
 def rows(suite, earlier):
@@ -17,29 +18,35 @@ def rows(suite, earlier):
 
     def row(case):
         """Each in a new process, so that no first call finds another's kernel, and a crash costs one case."""
-        try:
-            return _in_a_new_process(_row, suite, case, earlier.get(case))
-        except concurrent.futures.BrokenExecutor:
-            if suite != "matrix_states":
-                raise
-            return _in_a_new_process(_row, suite, case, earlier.get(case), True) | {"short_chunks": True}
+        for chunks in matrix_states.CHUNKS, matrix_states.CHUNKS[:1], ():
+            try:
+                found = _in_a_new_process(_row, suite, case, earlier.get(case), chunks)
+            except (concurrent.futures.BrokenExecutor, TimeoutError):
+                if suite != "matrix_states" or not chunks:
+                    raise
+            else:
+                return found if chunks == matrix_states.CHUNKS else found | {"chunks": chunks}
 
     return [row(case) for case in MODULES[suite].cases()]
 
 
 def _in_a_new_process(function, *args):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        return worker.submit(function, *args).result()
+        try:
+            return worker.submit(function, *args).result(PATIENCE)
+        except TimeoutError:
+            for process in multiprocessing.active_children():
+                process.kill()
+            raise
 
 
 def _losses():
     return importlib.import_module("benchmarks.losses").measure()
 
 
-def _row(suite, case, earlier, short_chunks=False):
-    """XLA can crash on jax-linear-attention's longer chunks, even with no kernel of seqjax's loaded."""
-    if short_chunks:
-        matrix_states.CHUNKS = matrix_states.CHUNKS[:1]
+def _row(suite, case, earlier, chunks):
+    """XLA can crash or hang in jax-linear-attention's code, so a case is tried again with fewer `chunks`."""
+    matrix_states.CHUNKS = chunks
     module = MODULES[suite]
     always = ["lax.scan"] if suite == "steps" else []  # for its first call
     return ways.race(case, module.prepare(*module.cases()[case]), earlier, always)

@@ -150,10 +150,11 @@ def section(suite, result, is_held_to_avx2):
     installed = "".join(f", {package} {version}" for package, version in versions.items() if version)
     notes = [f"On {result['machine']}{installed}."]
     notes += [f"{name} was not installed, and is skipped." for name in versions if not versions[name]]
-    if crashed := [row["case"] for row in rows if row.get("short_chunks")]:
-        notes.append(
-            f"XLA crashed on {', '.join(crashed)}, where jax-linear-attention then had chunks of 16 only."
-        )
+    notes += [
+        f"XLA crashed or hung on {row['case']}, where jax-linear-attention then had the chunks {row['chunks']}."
+        for row in rows
+        if "chunks" in row
+    ]
     if is_held_to_avx2 and suite in ON_AVX2:
         notes.append(ON_AVX2[suite])
     notes += [f"**{text}**" for text in disagreements(result)]
