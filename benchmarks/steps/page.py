@@ -151,7 +151,7 @@ def section(suite, result, is_held_to_avx2):
     notes = [f"On {result['machine']}{installed}."]
     notes += [f"{name} was not installed, and is skipped." for name in versions if not versions[name]]
     notes += [
-        f"XLA crashed or hung on {row['case']}, where jax-linear-attention then had the chunks {row['chunks']}."
+        f"XLA crashed or hung on {row['case']}, so jax-linear-attention had the chunks {row['chunks']}."
         for row in rows
         if "chunks" in row
     ]
