@@ -7,6 +7,7 @@ from seqjax.versions import check_versions
 
 if TYPE_CHECKING:
     from seqjax import baselines, data, decode, heads, interop, nn, testing, train
+    from seqjax.attention import AttentionCell, AttentionState, Source
     from seqjax.cells import (
         Checkpointed,
         ConvLSTMCell,
@@ -37,6 +38,8 @@ check_versions()
 
 __version__ = "0.1.0"
 __all__ = [
+    "AttentionCell",
+    "AttentionState",
     "Checkpointed",
     "ConvLSTMCell",
     "GRUCell",
@@ -53,6 +56,7 @@ __all__ = [
     "Noise",
     "RNNCell",
     "RecurrentDropout",
+    "Source",
     "Zoneout",
     "baselines",
     "bidirectional",
@@ -83,7 +87,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"seqjax.{name}")
     if name in __all__:
-        for home in ("cells", "sequence", "flow", "train"):
+        for home in ("cells", "sequence", "attention", "flow", "train"):
             if hasattr(module := importlib.import_module(f"seqjax.{home}"), name):
                 return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'seqjax' has no attribute {name!r}")

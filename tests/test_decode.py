@@ -92,6 +92,47 @@ def test_a_wide_beam_is_exact(end, penalty):
         np.testing.assert_allclose(found.score[row], score, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("steps", "end"), [(4, 1), (2, 0)])
+def test_the_n_best_of_a_wide_beam_are_exact(steps, end):
+    found = run(decode.beam_search, steps=steps, beam_size=27, n_best=9, end=end, length_penalty=0.5)
+    for row in range(4):
+        ranked = sorted(((log_p(row, c) / len(c) ** 0.5, c) for c in continuations(steps, end)), reverse=True)
+        scores, best = zip(*[*ranked, (-np.inf, ()), (-np.inf, ())][:9], strict=True)  # two steps allow seven
+        assert found.tokens[row].tolist() == [[*c, 0, 0, 0, 0][:steps] for c in best]
+        assert found.lengths[row].tolist() == [len(c) for c in best]
+        np.testing.assert_allclose(found.score[row], scores, rtol=1e-4)
+
+
+def test_each_row_and_each_place_in_its_beam_get_that_rows_context():
+    biases = 3 * noise(4, 3, seed=5)
+
+    def biased(h, tokens, context):
+        h, logits = step(h, tokens)
+        return h, logits + context["bias"]
+
+    def biased_log_p(row, tokens):
+        steps = (
+            log_softmax(next_log_p(row, tokens[:t]) + biases[row])[each] for t, each in enumerate(tokens)
+        )
+        return sum(steps)
+
+    @jax.jit
+    def both(context):
+        given = {"carry": jnp.zeros((4, 4)), "prompts": PROMPTS, "lengths": LENGTHS, "context": context}
+        greedy = decode.generate(biased, **given, steps=1, key=KEY, temperature=0)
+        return greedy.tokens, decode.beam_search(biased, **given, steps=3, beam_size=9).tokens
+
+    greedy, searched = both({"bias": biases})
+    for found, steps in (greedy, 1), (searched, 3):
+        best = [max(continuations(steps, None), key=functools.partial(biased_log_p, row)) for row in range(4)]
+        assert list(map(tuple, found.tolist())) == best
+
+
+def test_more_results_than_the_beam_holds_are_refused():
+    with pytest.raises(ValueError, match="at most the beam_size of 2"):
+        decode.beam_search(step, noise(4, 4), PROMPTS, steps=2, beam_size=2, n_best=3)
+
+
 def test_a_live_hypothesis_overtakes_a_finished_one():
     p = np.zeros((5, 5))  # of each token given the last; 0 starts and 1 ends
     p[0, 1:3], p[2, 3], p[3, 1], p[4, 1:] = np.exp([-1.0, -1.2]), 1, 1, 0.25
@@ -136,6 +177,7 @@ def test_decoding_lowers_for_accelerators(platform):
         ({"lengths": [4, 1, 1, 1]}, "lengths must lie"),
         ({"prompts": PROMPTS[0]}, "1 batch axes"),
         ({"step": lambda h, tokens: (0, step(h, tokens)[1])}, "start with the 4 rows"),
+        ({"context": np.zeros(3)}, "context must start with the batch axis"),
         ({"end": 3}, "token in 0..2"),
         ({"steps": -1}, "steps must be"),
         ({"top_k": 0}, "top_k must be"),

@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "seqjax"
 LAYERS = [
     *("__main__", "tasks", "interop", "train", "data", "nn", "baselines", "heads", "decode"),
-    *("testing", "flow", "sequence", "cells", "engine", "extras"),
+    *("testing", "flow", "attention", "sequence", "cells", "engine", "extras"),
 ]
 OPTIONAL = {"av", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime"}
 

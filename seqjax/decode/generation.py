@@ -15,7 +15,7 @@ from seqjax.engine.internals import is_tracer
 from seqjax.engine.reference import where, zeros_like
 from seqjax.sequence.layout import find_layout
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+Step = Callable[..., tuple[Any, Any]]  # (carry, inputs), or (carry, inputs, context)
 
 
 class Continuation(NamedTuple):
@@ -32,6 +32,7 @@ def unroll(
     prompts: Any,
     *,
     lengths: ArrayLike | None = None,
+    context: Any = None,
     steps: int,
     key: Array,
 ) -> Any:
@@ -43,6 +44,7 @@ def unroll(
         carry: the state before the prompts; None if `step` takes that, as `model.step` does.
         prompts: `[batch, time, *features]`, or a pytree of such.
         lengths: `[batch]`, each from 1 to `time`. When traced, they are clamped to that.
+        context: a pytree of `[batch, ...]`, such as a `Source`, passed to every step as a third argument.
 
     Returns:
         The drawn inputs `[batch, steps, *features]`, without the prompts.
@@ -55,6 +57,8 @@ def unroll(
            [ 1,  2,  4]], dtype=int32)
     """
     check_count("steps", steps, least=0)
+    check_context(context, prompts)
+    step = with_context(step, context)
 
     def advance(state: tuple[Any, Any], time: Array) -> tuple[Any, Any]:
         carry, output = state
@@ -71,6 +75,7 @@ def generate(
     prompts: ArrayLike,
     *,
     lengths: ArrayLike | None = None,
+    context: Any = None,
     steps: int,
     key: Array,
     temperature: ArrayLike = 1.0,
@@ -90,9 +95,8 @@ def generate(
     ([[2, 3, 4], [5, 6, 0]], [3, 2])
     """
     sample = functools.partial(sample_token, temperature=temperature, top_k=top_k, top_p=top_p)
-    tokens = unroll(
-        giving_logits(step, end), sample, carry, jnp.asarray(prompts), lengths=lengths, steps=steps, key=key
-    )
+    step, prompts = giving_logits(step, end), jnp.asarray(prompts)
+    tokens = unroll(step, sample, carry, prompts, lengths=lengths, context=context, steps=steps, key=key)
     ends = jnp.zeros_like(tokens, bool) if end is None else tokens == end
     real = ends.cumsum(1) - ends == 0
     return Continuation(jnp.where(real, tokens, 0), real.sum(1))
@@ -122,11 +126,25 @@ def read_prompts(step: Step, carry: Any, prompts: Any, lengths: ArrayLike | None
     return jax.lax.scan(read, state, swap_batch_and_time(later))[0]
 
 
+def check_context(context: Any, prompts: Any) -> None:
+    rows = jnp.shape(jax.tree.leaves(prompts)[0])[:1]
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(context)]
+    if any(shape[:1] != rows for shape in shapes):
+        raise ValueError(
+            f"Every leaf of the context must start with the batch axis {rows} of the prompts, got shapes "
+            f"{shapes}. Let the step close over what all rows share."
+        )
+
+
+def with_context(step: Step, context: Any) -> Step:
+    return step if context is None else lambda carry, inputs: step(carry, inputs, context)
+
+
 def giving_logits(step: Step, end: int | None) -> Step:
     """`step`, with a check that it maps tokens to logits, and that `end` is among their classes."""
 
-    def checked(carry: Any, tokens: Array) -> tuple[Any, Array]:
-        carry, logits = step(carry, tokens)
+    def checked(carry: Any, tokens: Array, *context: Any) -> tuple[Any, Array]:
+        carry, logits = step(carry, tokens, *context)
         if tokens.ndim != 1 or jnp.ndim(logits) != 2:
             raise ValueError(
                 "The step must map tokens [batch] of prompts [batch, time] to logits [batch, classes], "

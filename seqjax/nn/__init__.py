@@ -1,5 +1,6 @@
 """Flax NNX modules. They hold parameters and random state, and leave the maths to the pure functions."""
 
+from seqjax.nn.attention import Attention
 from seqjax.nn.baselines import Markov, WindowNetwork
 from seqjax.nn.dropout import Dropout
 from seqjax.nn.heads import CRF, CTC, Bernoulli, Categorical, GaussianMixture, Head
@@ -14,6 +15,7 @@ __all__ = [
     "LSTM",
     "MGU",
     "RNN",
+    "Attention",
     "Bernoulli",
     "Categorical",
     "ConvLSTM",
