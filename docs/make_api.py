@@ -15,8 +15,8 @@ MODULES = ["seqjax", *(f"seqjax.{name}" for name in PACKAGES)]
 INTRODUCTION = """# API
 
 Each public name, with the start of its docstring. `help()` gives the rest: types, shapes, equations and
-examples. A class may also have the methods of a base: `Recurrent`, `Head` or `LinearCell`.
-`python docs/make_api.py` writes this page.
+examples. A class may also have the methods of a base: `Recurrent`, `Head`, `LinearCell`, `MatrixCell`
+or `Windowed`. `python docs/make_api.py` writes this page.
 """
 
 

@@ -4,24 +4,49 @@ from seqjax.nn.attention import Attention
 from seqjax.nn.baselines import Markov, WindowNetwork
 from seqjax.nn.dropout import Dropout
 from seqjax.nn.heads import CRF, CTC, Bernoulli, Categorical, GaussianMixture, Head
-from seqjax.nn.layers import GRU, LRU, LSTM, MGU, RNN, ConvLSTM, MinGRU, MinLSTM
+from seqjax.nn.layers import (
+    GLA,
+    GRU,
+    LRU,
+    LSTM,
+    MGU,
+    MLSTM,
+    RGLRU,
+    RNN,
+    RWKV7,
+    SLSTM,
+    ConvLSTM,
+    GatedDeltaNet,
+    Mamba,
+    Mamba2,
+    MinGRU,
+    MinLSTM,
+)
 from seqjax.nn.recurrent import Recurrent
 
 __all__ = [
     "CRF",
     "CTC",
+    "GLA",
     "GRU",
     "LRU",
     "LSTM",
     "MGU",
+    "MLSTM",
+    "RGLRU",
     "RNN",
+    "RWKV7",
+    "SLSTM",
     "Attention",
     "Bernoulli",
     "Categorical",
     "ConvLSTM",
     "Dropout",
+    "GatedDeltaNet",
     "GaussianMixture",
     "Head",
+    "Mamba",
+    "Mamba2",
     "Markov",
     "MinGRU",
     "MinLSTM",

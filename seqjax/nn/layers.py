@@ -105,8 +105,9 @@ def _by_layer(hidden_features: int | Sequence[int], num_layers: int) -> tuple[in
 
 def _carry_of_one_row(cell: Any) -> Any:
     """It has no spatial axes, so a convolutional cell learns one value for each channel."""
-    x = jnp.zeros((1,) * (cell.num_feature_axes - 1) + (cell.input_size,))
-    return jax.tree.map(jnp.ravel, cell.initial_carry(x))
+    space = tuple(range(cell.num_feature_axes - 1))
+    x = jnp.expand_dims(jnp.zeros(cell.input_size), space)
+    return jax.tree.map(lambda a: a.squeeze(space), cell.initial_carry(x))
 
 
 class RNN(_Stacked):
@@ -173,3 +174,51 @@ class LRU(_Stacked):
     """Layers of `seqjax.LRUCell`, built and called as `GRU` is. Nothing but linear maps lies between them."""
 
     cell_type = cells.LRUCell
+
+
+class SLSTM(_Stacked):
+    """Layers of `seqjax.SLSTMCell`, built and called as `GRU` is."""
+
+    cell_type = cells.SLSTMCell
+
+
+class MLSTM(_Stacked):
+    """Layers of `seqjax.MLSTMCell`, built and called as `GRU` is."""
+
+    cell_type = cells.MLSTMCell
+
+
+class Mamba(_Stacked):
+    """Layers of `seqjax.MambaCell`, built and called as `GRU` is."""
+
+    cell_type = cells.MambaCell
+
+
+class Mamba2(_Stacked):
+    """Layers of `seqjax.Mamba2Cell`, built and called as `GRU` is."""
+
+    cell_type = cells.Mamba2Cell
+
+
+class GLA(_Stacked):
+    """Layers of `seqjax.GLACell`, built and called as `GRU` is."""
+
+    cell_type = cells.GLACell
+
+
+class GatedDeltaNet(_Stacked):
+    """Layers of `seqjax.GatedDeltaNetCell`, built and called as `GRU` is."""
+
+    cell_type = cells.GatedDeltaNetCell
+
+
+class RWKV7(_Stacked):
+    """Layers of `seqjax.RWKV7Cell`, built and called as `GRU` is."""
+
+    cell_type = cells.RWKV7Cell
+
+
+class RGLRU(_Stacked):
+    """Layers of `seqjax.RGLRUCell`, built and called as `GRU` is."""
+
+    cell_type = cells.RGLRUCell

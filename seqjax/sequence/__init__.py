@@ -6,7 +6,7 @@ Every call takes one route:
     tracing     traces each direction's step on one row
     wrappers    adds restarts, truncation and states to the step
     decisions   chooses the implementation, which is what `explain` prints
-    dispatch    runs it: on the engine, on its `reference`, or as an `associative` scan
+    dispatch    runs it: on the engine, on its `reference`, or in its `parallel` form
 """
 
 from seqjax.sequence.api import bidirectional, scan

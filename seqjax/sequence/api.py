@@ -55,7 +55,7 @@ def scan(
         return_states: whether to return the carry after every step too, as a third result.
         truncate: stops gradients through the carry after every so many real steps of a sequence.
         remat: saves memory in a gradient, by redoing chunks of this many steps; True for sqrt(time).
-        implementation: "scan", "xla", "fused" or, for a linear cell, "parallel". By default
+        implementation: "scan", "xla", "fused" or, for a linear or matrix cell, "parallel". By default
             `$SEQJAX_IMPLEMENTATION`, or else the fastest.
 
     Returns:

@@ -1,4 +1,4 @@
-"""`implementation="parallel"`: all steps of a linear cell at once, by an associative scan of pairs (a, b)."""
+"""All steps of a linear cell at once, by an associative scan of pairs (a, b)."""
 
 import dataclasses
 import functools
@@ -9,14 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqjax import engine
-from seqjax.cells.base import STATIC
 from seqjax.cells.linear import LinearCell
-from seqjax.engine import Choice, Closure, close, internals, reference
+from seqjax.engine import Closure, close, internals, reference
 from seqjax.engine.reference import where, zeros_like
 from seqjax.sequence.carries import restructured
-from seqjax.sequence.layout import Layout, Marks
-from seqjax.sequence.types import PyTree, Step, Tree, Types
+from seqjax.sequence.layout import Marks
+from seqjax.sequence.types import PyTree, Types
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +33,6 @@ class Linear:
     apply: Closure
     chain: Closure
     read_out: Closure
-    choice: Choice = dataclasses.field(metadata=STATIC)
 
 
 class Span(NamedTuple):
@@ -47,28 +44,7 @@ class Span(NamedTuple):
     forgets: Array  # if so, h' = b
 
 
-def is_linear(cell: Step) -> bool:
-    return isinstance(cell, LinearCell) and type(cell).__call__ is LinearCell.__call__
-
-
-def choose(cell: Step, layout: Layout, implementation: str | None) -> Choice | None:
-    """Why `cell` runs in parallel, or None if it runs step by step."""
-    if implementation == "parallel":
-        if not is_linear(cell):
-            raise ValueError(
-                "implementation='parallel' needs a `seqjax.LinearCell` that keeps the inherited `__call__`, "
-                f"got a {type(cell).__name__}. Zoneout, a learned carry or a checkpoint around one rules it "
-                "out too. Leave `implementation` unset to run the fastest one that can."
-            )
-        return Choice("parallel", "as requested")
-    is_long = isinstance(layout.steps, int) and layout.steps > 1
-    if implementation is None and is_linear(cell) and is_long and engine.default_platform() != "cpu":
-        return Choice("parallel", "the cell is linear, and the device is an accelerator")
-    return None
-
-
-def trace(cell: Step, carry_types: Types, x_types: Types, context_types: Types, choice: Choice) -> Linear:
-    assert isinstance(cell, LinearCell)
+def trace(cell: LinearCell, carry_types: Types, x_types: Types, context_types: Types) -> Linear:
     axes = internals.varying_axes(jax.tree.leaves(x_types))
     like_b = []  # the cell's own structure of a state, which its methods get back
 
@@ -79,7 +55,7 @@ def trace(cell: Step, carry_types: Types, x_types: Types, context_types: Types, 
         return jax.tree.map(one, restructured(tree, types), types)
 
     def coefficients(x: PyTree, context: PyTree) -> tuple[PyTree, PyTree]:
-        a, b = cell.coefficients(x, *_optional(context))
+        a, b = cell.coefficients(x, *optional(context))
         like_b.append(jax.tree.map(lambda _: 0, b))
         return jax.tree.map(lambda a: internals.vary(_at_least_float32(a), axes), a), typed(b, carry_types)
 
@@ -90,7 +66,7 @@ def trace(cell: Step, carry_types: Types, x_types: Types, context_types: Types, 
         return typed(cell.multiply(later, earlier), a_types)
 
     def read_out(h: PyTree, x: PyTree, context: PyTree) -> PyTree:
-        return jax.tree.map(jnp.asarray, cell.read_out(restructured(h, like_b[0]), x, *_optional(context)))
+        return jax.tree.map(jnp.asarray, cell.read_out(restructured(h, like_b[0]), x, *optional(context)))
 
     traced = close(coefficients, x_types, context_types)
     a_types = traced.out_avals[0]
@@ -99,32 +75,24 @@ def trace(cell: Step, carry_types: Types, x_types: Types, context_types: Types, 
         apply=close(apply, a_types, carry_types),
         chain=close(chain, a_types, a_types),
         read_out=close(read_out, carry_types, x_types, context_types),
-        choice=choice,
     )
 
 
 def scan(
     linear: Linear,
     carry: PyTree,
-    inputs: tuple[PyTree, Marks],
+    coefficients: tuple[PyTree, PyTree],
+    starts: PyTree,
     real: Array | None,
-    context: tuple[PyTree, PyTree],
-    reverse: bool,
-) -> tuple[PyTree, PyTree, PyTree]:
-    """The final carry, the outputs and every state. The operands are those of a wrapped step."""
-    xs, marks = inputs
-    steps = jax.tree.leaves(xs)[0].shape[1]
-    context = jax.tree.map(lambda a: jnp.repeat(a[:, None], steps, 1), context)
-
-    def travel(tree: Tree) -> Tree:
-        return jax.tree.map(lambda a: jnp.flip(a, 1), tree) if reverse else tree
-
-    a, b = reference.at_real_steps(linear.coefficients, real, inputs, context)
-    states = _states(linear, carry, *travel((a, b, real, marks)))
-    final = jax.tree.map(lambda h: h[:, -1], states)
-    states = travel(jax.tree.map(lambda h: h[:, 1:], states))
-    ys = reference.at_real_steps(linear.read_out, real, states, xs, context[0])
-    return final, ys, states if real is None else where(real, states, zeros_like(states))
+    marks: Marks,
+) -> tuple[PyTree, PyTree]:
+    """The final state, and the state after each step. `starts` are those before the steps that restart."""
+    a, b = coefficients
+    if marks.restart is not None:  # there, b is the whole new state
+        whole = jax.tree.map(jnp.add, reference.at_real_steps(linear.apply, real, a, starts), b)
+        b = where(marks.restart, whole, b)
+    states = _states(linear, carry, a, b, real, marks)
+    return jax.tree.map(lambda h: h[:, -1], states), jax.tree.map(lambda h: h[:, 1:], states)
 
 
 def compose(linear: Linear, first: Span, then: Span) -> Span:
@@ -156,7 +124,8 @@ def _prefixes(linear: Linear, start: PyTree, steps: Span) -> PyTree:
     return jax.lax.associative_scan(combine, spans, axis=1).b
 
 
-def _optional(context: PyTree) -> tuple[PyTree, ...]:
+def optional(context: PyTree) -> tuple[PyTree, ...]:
+    """The arguments that a cell's methods take after x."""
     return () if context is None else (context,)
 
 

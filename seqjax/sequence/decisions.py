@@ -80,8 +80,8 @@ def refuse_a_fallback(decision: Decision) -> None:
 def _decide_alone(only: Pass, batch: Batch, options: Options) -> Decision:
     xs, layout = batch.xs, batch.layout
     chunk = chunks.size_of(options.remat, layout.steps)
-    if only.linear is not None:
-        return Decision([only], only.linear.choice, None, None, chunk)
+    if only.parallel is not None:
+        return Decision([only], only.parallel.choice, None, None, chunk)
 
     mesh = sharding.mesh_of((xs, layout))
     split = None if mesh is None else sharding.find_split(mesh, only.step, xs, layout)

@@ -11,7 +11,7 @@ from jax import Array
 from seqjax import engine
 from seqjax.cells.compiling import is_built_in
 from seqjax.engine import Closure, reference
-from seqjax.sequence import associative, chunks, decisions, listening, sharding, tracing, wrappers
+from seqjax.sequence import chunks, decisions, listening, parallel, sharding, tracing, wrappers
 from seqjax.sequence.decisions import Decision
 from seqjax.sequence.layout import Marks
 from seqjax.sequence.records import Batch, Direction, Options, Outputs, Results
@@ -53,7 +53,7 @@ def _run_traced(traced: Sequence[Traced], batch: Batch, options: Options) -> Res
 
 
 def _trace(directions: Sequence[Direction], batch: Batch, options: Options) -> list[Traced]:
-    return [tracing.trace(direction, batch, options.implementation) for direction in directions]
+    return [tracing.trace(direction, batch, options) for direction in directions]
 
 
 def _decide(traced: Sequence[Traced], batch: Batch, options: Options) -> list[Decision]:
@@ -117,8 +117,8 @@ def _run_loop(
     carries, xs, marks, real, context = sharding.varying_like(steps[0], operands)
     inputs = [Inputs(xs, each) for each in marks]  # the very same xs, which the engine then keeps once
     reverse = tuple(each.reverse for each in decision.passes)
-    if (linear := decision.passes[0].linear) is not None:
-        carry, ys, states = associative.scan(linear, carries[0], inputs[0], real, context, reverse[0])
+    if (form := decision.passes[0].parallel) is not None:
+        carry, ys, states = parallel.scan(form, carries[0], inputs[0], real, context, reverse[0])
         return [carry], Outputs([ys], [states if options.return_states else None])
     if decision.choice.implementation == "scan":
         carry, outputs = reference.scan(steps[0], carries[0], inputs[0], real, context, reverse[0])

@@ -11,12 +11,14 @@ from jax import Array
 from seqjax.cells.adapters import as_cell
 from seqjax.cells.base import STATIC
 from seqjax.engine import Closure, close, internals
-from seqjax.sequence import associative, carries, listening, purity
+from seqjax.sequence import carries, listening, parallel, purity
 from seqjax.sequence.layout import Layout
-from seqjax.sequence.records import Batch, Direction, Outputs
+from seqjax.sequence.parallel import Parallel
+from seqjax.sequence.records import Batch, Direction, Options, Outputs
 from seqjax.sequence.types import PyTree, Step, Types
 
 MAX_PROMOTIONS = 4
+STEP_BY_STEP = Options("scan")
 InitialCarry = Callable[[PyTree], PyTree]
 
 
@@ -36,7 +38,7 @@ class Traced:
     Attributes:
         step: `(carry, x, context) -> (carry, Outputs)` on one row.
         initial_carry: `x -> carry` on one row, if a sequence starts from it.
-        linear: the step's parallel form, if that is to run.
+        parallel: the step's parallel form, if that is to run.
         carry: the user's, or None.
         start: what a new sequence begins from, by leaf of the carry, if that is not `initial_carry`.
         structure: that of the step's `Arguments`.
@@ -44,7 +46,7 @@ class Traced:
 
     step: Closure
     initial_carry: Closure | None
-    linear: associative.Linear | None
+    parallel: Parallel | None
     carry: PyTree
     start: list[Array | None] | None
     reverse: bool = dataclasses.field(metadata=STATIC)
@@ -55,7 +57,7 @@ class Traced:
         return self.structure.unflatten([var.aval for var in self.step.code.jaxpr.invars])
 
 
-def trace(direction: Direction, batch: Batch, implementation: str | None = "scan") -> Traced:
+def trace(direction: Direction, batch: Batch, options: Options = STEP_BY_STEP) -> Traced:
     cell, layout = as_cell(direction.step), batch.layout
     initial_carry = getattr(cell, "initial_carry", None)
     if initial_carry is None:
@@ -78,11 +80,11 @@ def trace(direction: Direction, batch: Batch, implementation: str | None = "scan
     for closure in filter(None, (step, initial)):
         purity.refuse_shared_noise(closure.code)
 
-    choice = associative.choose(cell, layout, implementation)
+    choice = parallel.choose(cell, direction.start, types.x, layout, options)
     return Traced(
         step=step,
         initial_carry=initial,
-        linear=None if choice is None else associative.trace(cell, *types, choice),
+        parallel=None if choice is None else parallel.trace(cell, *types, choice),
         carry=direction.carry,
         start=None
         if direction.start is None

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from seqjax.engine import Closure, close, reference
+from seqjax.engine import Closure, close, internals, reference
 from seqjax.engine.internals import Aval
 from seqjax.sequence import sharding
-from seqjax.sequence.associative import Linear
 from seqjax.sequence.carries import cast, restructured
 from seqjax.sequence.layout import Layout, Marks
+from seqjax.sequence.parallel import Parallel
 from seqjax.sequence.records import Batch, Options, Outputs
-from seqjax.sequence.tracing import Traced
+from seqjax.sequence.tracing import Arguments, Traced
 from seqjax.sequence.types import PyTree, Types
 
 Leaves = list[Array | None]  # one for each leaf of the carry, or None where there is none
@@ -45,12 +45,12 @@ class Pass:
 
     Attributes:
         step: the wrapped step.
-        linear: its parallel form, if that is to run.
+        parallel: its parallel form, if that is to run.
         carry: the first one.
     """
 
     step: Closure
-    linear: Linear | None
+    parallel: Parallel | None
     carry: PyTree
     marks: Marks
     context: Context
@@ -112,9 +112,12 @@ def wrap(traced: Traced, batch: Batch, options: Options) -> Pass:
     input_types = Inputs(types.x, jax.tree.map(lambda _: flag, marks))
     pairs = zip(start_by_row, jax.tree.leaves(types.carry), strict=True)
     context_types = Context(types.context, [None if leaf is None else aval for leaf, aval in pairs])
+    form = traced.parallel
+    if form is not None and marks.restart is not None:
+        form = _with_start(form, fresh, types, context_types)
     return Pass(
         step=traced.step if step is unwrapped else close(step, types.carry, input_types, context_types),
-        linear=traced.linear and _wrap_linear(traced.linear, fresh, input_types, context_types),
+        parallel=form,
         carry=first_carry(traced, batch),
         marks=marks,
         context=Context(layout.to_rows(batch.context), start_by_row),
@@ -172,19 +175,18 @@ def _for_every_row(start: Array, aval: Aval, layout: Layout) -> Array:
     return layout.to_rows(jnp.broadcast_to(cast(start, aval.dtype), (*layout.batch_shape, *aval.shape)))
 
 
-def _wrap_linear(linear: Linear, fresh: Fresh, input_types: Types, context_types: Types) -> Linear:
-    """The parallel form on `Inputs` and `Context`. At a restart, b is the whole new state."""
+def _with_start(form: Parallel, fresh: Fresh, types: Arguments, context_types: Types) -> Parallel:
+    """The parallel form, with the carry that a restart begins from."""
 
-    def coefficients(inputs: Inputs, context: Context) -> tuple[PyTree, PyTree]:
-        a, b = linear.coefficients(inputs.x, context.given)
-        if inputs.marks.restart is None:
-            return a, b
-        start = restructured(fresh(inputs.x, context), b)
-        start = jax.tree.map(lambda h, like: jnp.zeros_like(like) + cast(h, like.dtype), start, b)
-        whole = jax.tree.map(jnp.add, linear.apply(a, start), b)
-        return a, reference.where(inputs.marks.restart, whole, b)
+    def start(x: PyTree, context: Context) -> PyTree:
+        axes = internals.varying_axes(map(jax.typeof, jax.tree.leaves(x)))
 
-    return dataclasses.replace(linear, coefficients=close(coefficients, input_types, context_types))
+        def typed(leaf: Array, aval: Aval) -> Array:
+            return internals.vary(jnp.broadcast_to(cast(leaf, aval.dtype), aval.shape), axes)
+
+        return jax.tree.map(typed, restructured(fresh(x, context), types.carry), types.carry)
+
+    return dataclasses.replace(form, start=close(start, types.x, context_types))
 
 
 def _flag_type(like: Aval) -> Aval:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.sequence import associative, explain, scan
+from seqjax.sequence import explain, parallel, scan
 from seqjax.sequence.carries import is_key, restructured
 
 ROWS = "loop", "padding", "masks", "segments"  # each row of the batch shows one property
@@ -119,7 +119,7 @@ class Trial:
 
     def is_served_by(self, implementation: str) -> bool:
         if implementation == "parallel":
-            return associative.is_linear(self.cell)
+            return parallel.base_of(self.cell) is not None
         return self._call(explain, self.operands, implementation=implementation).startswith(implementation)
 
     def _call(self, runner: Callable[..., Any], operands: Any, **options: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Whole sequence-mixing layers beside those of other packages, and the page docs/layer_speed.md."""

@@ -1,0 +1,131 @@
+"""The sequence-mixing layers: xLSTM's, Mamba's, linear attention and the RG-LRU."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from float64 import STEP, in_float64
+from mixers_in_float64 import LAYERS, on_rows
+from support import assert_close, noise, randomized
+
+import seqjax
+from benchmarks.layers import peers
+from seqjax import engine
+
+OPTIONS = {"Mamba": {"state_size": 3}, "Mamba2": {"state_size": 3, "num_heads": 2}}
+MASK = np.array([[1, 1, 1, 1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 1, 0, 1, 1, 0], [0] * 9], bool)
+RESETS = np.array([[0, 0, 0, 0, 0, 1, 1, 0, 0], [0, 0, 0, 0, 0, 1, 0, 0, 0], [0] * 9], bool)
+
+
+def make(name, inputs=5, hidden=8):
+    init = getattr(seqjax, f"{name}Cell").init
+    options = OPTIONS.get(name, {"num_heads": 2})
+    return randomized(jax.eval_shape(lambda: init(jax.random.key(0), inputs, hidden, **options)), scale=0.5)
+
+
+def ragged_inputs():
+    return np.where(MASK[..., None], noise(*MASK.shape, 5), np.nan)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_kernel_gives_the_papers_values_and_gradients_on_packed_rows_with_gaps(name):
+    operands, cotangent = (make(name), ragged_inputs()), noise(*MASK.shape, 8)
+
+    def layer(cell, xs):
+        return seqjax.scan(cell, None, xs, mask=MASK, resets=RESETS, implementation="fused")[1]
+
+    ys, *gradients = peers.jax_gradient(layer, operands[0])(operands[1], cotangent)
+    assert_close(ys, on_rows(LAYERS[name], *in_float64(operands), MASK, RESETS, False), 1e-4)
+
+    leaves, structure = jax.tree.flatten(in_float64(operands))
+    for index, gradient in enumerate(jax.tree.leaves(gradients)):  # each array along a random direction
+        direction = noise(*gradient.shape, seed=index)
+        moved = [leaf + STEP * 1j * (direction if i == index else 0) for i, leaf in enumerate(leaves)]
+        outputs = on_rows(LAYERS[name], *structure.unflatten(moved), MASK, RESETS, False)
+        terms = np.asarray(gradient) * direction
+        assert abs(terms.sum() - (outputs * cotangent).sum().imag / STEP) <= 1e-4 * np.linalg.norm(terms)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "SLSTM"])
+def test_the_parallel_form_gives_them_in_reverse(name):
+    cell, xs = make(name), ragged_inputs()
+    _, ys = seqjax.scan(cell, None, xs, mask=MASK, resets=RESETS, reverse=True, implementation="parallel")
+    assert_close(ys, on_rows(LAYERS[name], *in_float64((cell, xs)), MASK, RESETS, True), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("SLSTM", "xlstm"),
+        ("MLSTM", "xlstm"),
+        ("Mamba", "transformers"),
+        ("Mamba2", "transformers"),
+        ("GLA", "jla"),
+        ("GatedDeltaNet", "transformers"),
+        ("RWKV7", "jla"),
+        ("RGLRU", "transformers"),
+    ],
+)
+def test_values_and_gradients_equal_another_packages(name, package):
+    pytest.importorskip(package)
+    cell, x, cotangent = make(name, 16, 16), noise(2, 32, 16) / 2, noise(2, 32, 16, seed=1)
+    weights, run = peers.gradient(name, package, cell, chunk=None if package == "jla" else 16)
+    y, by_weights, by_x = jax.tree.map(np.asarray, run(x, cotangent))
+    ours = peers.jax_gradient(lambda cell, x: seqjax.scan(cell, None, x)[1], cell)(x, cotangent)
+    by_cell = jax.jit(lambda cell, by_weights: jax.vjp(weights, cell)[1](by_weights))(cell, by_weights)
+    assert_close(ours, (y, by_cell, by_x), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "platform"), [("RWKV7", "cuda"), ("GatedDeltaNet", "tpu"), ("Mamba", "tpu")]
+)
+def test_accelerators_run_in_parallel_by_default(name, platform, monkeypatch):
+    monkeypatch.setattr(engine, "default_platform", lambda: platform)
+    cell, xs = make(name), noise(2, 3, 5)
+    assert seqjax.explain(cell, None, xs, lengths=[3, 1]).startswith("parallel")
+    gradient = jax.jit(jax.grad(lambda cell: seqjax.scan(cell, None, xs, lengths=[3, 1])[1].sum()))
+    assert "custom_call" not in gradient.trace(cell).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_a_stack_streams_steps_and_is_saved(tmp_path):
+    settings = {"in_features": 4, "hidden_features": 4, "num_layers": 2, "learn_carry": True}
+    model, xs = seqjax.nn.GatedDeltaNet(**settings, rngs=nnx.Rngs(1)), noise(2, 6, 4)
+    seqjax.train.save_model(tmp_path / "model.npz", model, settings)
+    loaded = seqjax.train.load_model(tmp_path / "model.npz", seqjax.nn.GatedDeltaNet)
+    carry, first = loaded.stream(None, xs[:, :5])
+    _, last = loaded.step(carry, xs[:, 5])
+    wanted = in_float64(xs)
+    for cell in model.cells:
+        wanted = np.array([LAYERS["GatedDeltaNet"](in_float64(cell.cell), row) for row in wanted])
+    assert_close(np.concatenate([first, last[:, None]], 1), wanted, 1e-4)
+
+
+@pytest.mark.parametrize("input_bias", [-300.0, 300.0])
+def test_the_slstm_survives_input_gates_beyond_float32(input_bias):
+    cell, xs = make("SLSTM"), noise(6, 5)
+    cell = dataclasses.replace(cell, bias=cell.bias + np.repeat(np.float32([input_bias, 0, 0, 0]), 4))
+    ys = seqjax.scan(cell, None, xs, implementation="scan")[1]
+    assert_close(ys, LAYERS["SLSTM"](*in_float64((cell, xs))), 1e-3)
+
+
+@pytest.mark.parametrize(("hidden", "heads"), [(3, 1), (6, 2), (128, 4), (260, 4), (512, 8)])
+def test_the_default_heads_divide_any_width(hidden, heads):
+    assert len(jax.eval_shape(lambda: seqjax.RWKV7Cell.init(jax.random.key(0), 2, hidden)).bonus) == heads
+
+
+def test_wrong_sizes():
+    with pytest.raises(ValueError, match="num_heads must divide the 6 features"):
+        seqjax.nn.GLA(3, 6, num_heads=4, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="conv_size must be a positive integer, got 0"):
+        seqjax.nn.Mamba(3, 6, conv_size=0, rngs=nnx.Rngs(0))
+    for name in LAYERS:
+        with pytest.raises(ValueError, match="takes inputs of 5 features"):
+            seqjax.scan(make(name), None, jnp.ones((2, 4)))
+    with pytest.raises(ValueError, match="has a state of shape"):
+        seqjax.scan(make("GLA"), jnp.ones((2, 4)), jnp.ones((2, 5)))
+    with pytest.raises(ValueError, match="keeps recent inputs of shapes"):
+        seqjax.scan(make("RWKV7"), ((), jnp.ones((2, 4, 4))), jnp.ones((2, 5)))
