@@ -4,6 +4,7 @@ from seqjax.nn.attention import Attention
 from seqjax.nn.baselines import Markov, WindowNetwork
 from seqjax.nn.dropout import Dropout
 from seqjax.nn.heads import CRF, CTC, Bernoulli, Categorical, GaussianMixture, Head
+from seqjax.nn.latent import HMM, CategoricalHMM, GaussianHMM, LinearGaussian
 from seqjax.nn.layers import (
     GLA,
     GRU,
@@ -29,6 +30,7 @@ __all__ = [
     "CTC",
     "GLA",
     "GRU",
+    "HMM",
     "LRU",
     "LSTM",
     "MGU",
@@ -40,11 +42,14 @@ __all__ = [
     "Attention",
     "Bernoulli",
     "Categorical",
+    "CategoricalHMM",
     "ConvLSTM",
     "Dropout",
     "GatedDeltaNet",
+    "GaussianHMM",
     "GaussianMixture",
     "Head",
+    "LinearGaussian",
     "Mamba",
     "Mamba2",
     "Markov",
