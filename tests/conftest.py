@@ -21,6 +21,7 @@ EXAMPLES_OF_PEERS = {
     "seqjax.interop.keras.from_keras": ["keras"],
     "seqjax.interop.torch_export.to_torch": ["torch"],
     "seqjax.interop.torch_import.from_torch": ["torch"],
+    "test_page[deployment]": ["jax2onnx"],
     "test_page[interop]": ["torch", "onnxruntime"],
 }
 

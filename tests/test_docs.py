@@ -13,7 +13,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_no_other_page_has_examples_that_this_file_skips():
-    assert {page.stem for page in PAGES if examples(page, "py")} == {"tasks", "audio"}
+    assert {page.stem for page in PAGES if examples(page, "py")} == {"tasks", "audio", "deployment"}
 
 
 @pytest.mark.usefixtures("on_cpu")

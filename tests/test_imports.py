@@ -13,7 +13,7 @@ LAYERS = [
     *("__main__", "tasks", "interop", "train", "data", "nn", "baselines", "heads", "decode"),
     *("testing", "flow", "attention", "sequence", "cells", "engine", "extras"),
 ]
-OPTIONAL = {"av", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime"}
+OPTIONAL = {"av", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime", "jax2onnx"}
 
 
 def layers_imported(path):

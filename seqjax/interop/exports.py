@@ -41,7 +41,7 @@ class Stack(NamedTuple):
 def stack_of(model: Any, library: str) -> Stack:
     is_cell = not isinstance(model, nnx.Module)
     if is_cell:
-        kind_of(_unwrapped(model)[0])
+        kind_of(unwrap(model)[0])
         model = nn.Recurrent(model)
     if type(model) not in MODEL_TYPES:
         raise ValueError(
@@ -49,7 +49,7 @@ def stack_of(model: Any, library: str) -> Stack:
             f"got a {type(model).__name__}. From a larger model, pass the recurrent layer."
         )
     by_layer = [jax.tree.leaves(layer, is_leaf=callable) for layer in model.cells]
-    unwrapped = [[_unwrapped(cell) for cell in cells] for cells in by_layer]
+    unwrapped = [[unwrap(cell) for cell in cells] for cells in by_layer]
     for cells in unwrapped:
         for cell, _ in cells:
             kind_of(cell)
@@ -79,9 +79,9 @@ def stack_of(model: Any, library: str) -> Stack:
     )
 
 
-def _unwrapped(cell: Any) -> tuple[Any, Any]:
+def unwrap(cell: Any) -> tuple[Any, Any]:
     """A cell without the wrappers that leave its step as it is, and its learned initial carry or None."""
     if type(cell) not in (Checkpointed, LearnedCarry):
         return cell, None
-    inner, start = _unwrapped(cell.cell)
+    inner, start = unwrap(cell.cell)
     return inner, cell.start if type(cell) is LearnedCarry else start

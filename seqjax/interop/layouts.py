@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 
 from seqjax.cells import GRUCell, LSTMCell, RNNCell
 from seqjax.cells.options import ACTIVATIONS, Activation
+from seqjax.engine.internals import is_tracer
 from seqjax.sequence.merging import MERGES, Merge
 
 CELL_TYPES: dict[str, Any] = {"LSTM": LSTMCell, "GRU": GRUCell, "RNN": RNNCell}
@@ -67,12 +69,19 @@ def weights_for(library: str, cell: Any) -> Weights:
 
 
 def split_gates(array: Any, gates: str) -> dict[str, np.ndarray]:
-    return dict(zip(gates, np.split(np.asarray(array), len(gates), axis=-1), strict=True))
+    xp = array_library(array)
+    return dict(zip(gates, xp.split(xp.asarray(array), len(gates), axis=-1), strict=True))
 
 
 def join_gates(blocks: Mapping[str, Any], gates: str) -> np.ndarray:
     """A coupled LSTM has no forget block. It gets the input gate's, negated: 1 - sigmoid(i) = sigmoid(-i)."""
-    return np.concatenate([-blocks["i"] if g == "f" and g not in blocks else blocks[g] for g in gates], -1)
+    ordered = [-blocks["i"] if g == "f" and g not in blocks else blocks[g] for g in gates]
+    return array_library(ordered).concatenate(ordered, -1)
+
+
+def array_library(tree: object) -> ModuleType:
+    """NumPy, which keeps float64 and leaves nothing in a trace, unless some of the arrays are traced."""
+    return jnp if any(map(is_tracer, jax.tree.leaves(tree))) else np
 
 
 def kind_of(cell: Any) -> str:

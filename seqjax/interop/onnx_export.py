@@ -1,7 +1,7 @@
 """Our models as ONNX graphs, with one native LSTM, GRU or RNN node for each layer."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,26 +10,41 @@ import numpy as np
 from seqjax.cells.base import working_dtype
 from seqjax.data import replacing
 from seqjax.extras import require
-from seqjax.interop import onnx_activations
 from seqjax.interop.exports import Stack, stack_of
-from seqjax.interop.layouts import check_fields, join_gates, kind_of, weights_for
+from seqjax.interop.layouts import kind_of
 from seqjax.interop.onnx_graph import REDUCTIONS
-from seqjax.interop.onnx_import import OPERANDS, PEEPHOLES
+from seqjax.interop.onnx_layers import native_layer
+from seqjax.interop.onnx_tracing import Inputs, convert
 from seqjax.sequence.merging import merged_width
 
 OPSET, IR_VERSION = 18, 8
-EXPRESSIBLE = "activation", "gate_activation", "reset_after", "peepholes", "coupled"
 
 
-def to_onnx(model: Any, path: str | os.PathLike[str] | None = None, *, initial_carry: bool = False) -> Any:
-    """Returns a model or a cell as an `onnx.ModelProto`, without dropout, and writes it to `path` if given.
+def to_onnx(
+    model: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    inputs: Inputs | None = None,
+    axes: Mapping[str, Sequence[str | None]] | None = None,
+    initial_carry: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> Any:
+    """Returns a model as an `onnx.ModelProto`, without dropout, and writes it to `path` if given.
 
-    The inputs are "x", `[batch, time, features]`, and "lengths", int32 `[batch]`; batch and time are free.
-    The outputs are "y", zero at padding, and the leaves of the final carry in their order, each
-    `[batch, hidden]`: "c_0", "h_0", "c_0_reverse", "h_0_reverse", "c_1" and so on.
+    With `inputs`, the model is any NNX module, a method of one, or a function (extra `export`). The graph's
+    inputs are named after its parameters. Its outputs are named after the keys or fields of the result, or
+    else "y". LSTM, GRU and RNN layers become native nodes, and other scans become loops.
+
+    Without `inputs`, it is one recurrent layer or cell (extra `onnx`). The graph takes "x",
+    `[batch, time, features]`, and "lengths", int32 `[batch]`. It gives "y", zero at padding, and the leaves
+    of the final carry, each `[batch, hidden]`: "c_0", "h_0", "c_0_reverse", "h_0_reverse", "c_1" and so on.
 
     Args:
-        initial_carry: whether the graph also takes "initial_c_0" and so on, so that it can be streamed.
+        inputs: example arguments, in order or by name. The first two axes of the first array are batch and
+            time. They stay free, also in any other input that starts with their sizes.
+        axes: for an input where that is wrong, the names of its leading axes. None marks a fixed one.
+        initial_carry: whether a layer's graph also takes "initial_c_0" and so on, so that it can be streamed.
+        metadata: text to store in the file, such as a vocabulary.
 
     Example:
         >>> import seqjax; from flax import nnx
@@ -37,7 +52,27 @@ def to_onnx(model: Any, path: str | os.PathLike[str] | None = None, *, initial_c
         >>> [value.name for value in (*graph.input, *graph.output)]
         ['x', 'lengths', 'y', 'c_0', 'h_0']
     """
-    stack = stack_of(model, "ONNX")
+    if inputs is None and axes is not None:
+        raise ValueError(f"axes describes the example inputs, got {axes} without any. Pass `inputs=` too.")
+    if inputs is not None and initial_carry:
+        raise ValueError(
+            "initial_carry=True is for a single layer without `inputs`, got both. To stream a model, export "
+            "a method that takes its carry, as in `to_onnx(model.stream, inputs=(carry, x))`."
+        )
+    proto = _layer_graph(model, initial_carry) if inputs is None else convert(model, inputs, axes or {})
+    for key, value in (metadata or {}).items():
+        proto.metadata_props.add(key=key, value=value)
+    if path is not None:
+        with replacing(os.fspath(path)) as file:
+            file.write(proto.SerializeToString())
+    return proto
+
+
+def _layer_graph(model: Any, initial_carry: bool) -> Any:
+    try:
+        stack = stack_of(model, "ONNX")
+    except ValueError as error:
+        raise ValueError(f"{error} With example `inputs=`, `to_onnx` takes any model.") from None
     graph = Graph(working_dtype(*jax.tree.leaves(stack.layers)))
     graph.take("x", ["batch", "time", stack.layers[0][0].input_size])
     graph.take("lengths", ["batch"], np.int32)
@@ -46,11 +81,7 @@ def to_onnx(model: Any, path: str | os.PathLike[str] | None = None, *, initial_c
         x = _add_layer(graph, stack, index, x, initial_carry)
     width = merged_width(stack.merge, [cell.output_size for cell in stack.layers[-1]])
     graph.give("y", graph.add("Transpose", x, perm=[1, 0, 2]), ["batch", "time", width], first=True)
-    proto = graph.to_model()
-    if path is not None:
-        with replacing(os.fspath(path)) as file:
-            file.write(proto.SerializeToString())
-    return proto
+    return graph.to_model()
 
 
 class Graph:
@@ -73,24 +104,9 @@ class Graph:
         self, cells: Sequence[Any], reverse: bool = False, finals: bool = True, **operands: str
     ) -> list[str]:
         """Adds a layer's native node, with `operands` under ONNX's names. Gives Y, then the `finals`."""
-        described = [_describe(cell) for cell in cells]
-        (kind, attributes, arrays), other = described[0], described[-1]
-        shapes = jax.tree.map(np.shape, [arrays, other[2]])
-        if (kind, attributes, shapes[0]) != (*other[:2], shapes[1]):
-            raise ValueError(
-                f"An ONNX node cannot express directions that differ, got {kind} {attributes} {shapes[0]} "
-                f"and {other[0]} {other[1]} {shapes[1]}. Give both the same width and options."
-            )
-        stacked = {
-            role: np.stack([each[2][role] for each in described]).astype(self.dtype) for role in arrays
-        }
-        inputs = [(operands | stacked).get(role, "") for role in OPERANDS]
-        while isinstance(inputs[-1], str) and not inputs[-1]:
-            inputs.pop()
-        direction = "bidirectional" if len(cells) == 2 else "reverse" if reverse else "forward"
-        attributes |= onnx_activations.to_attributes(cells)
-        results = 2 + (kind == "LSTM") if finals else 1
-        return self.add_node(kind, inputs, results, direction=direction, **attributes)
+        layer = native_layer(cells, reverse, self.dtype)
+        results = 1 + len(layer.states) if finals else 1
+        return self.add_node(layer.operator, layer.operands(**operands), results, **layer.attributes)
 
     def take(self, name: str, shape: Sequence[Any], dtype: Any = None) -> str:
         self.proto.input.append(self._declared(name, shape, dtype))
@@ -112,8 +128,8 @@ class Graph:
         return self.onnx.helper.make_tensor_value_info(name, element, shape)
 
     def _name(self, operand: Any) -> str:
-        if isinstance(operand, str):
-            return operand
+        if operand is None or isinstance(operand, str):
+            return operand or ""
         name = f"stored_{len(self.proto.initializer)}"
         self.proto.initializer.append(self.onnx.numpy_helper.from_array(np.asarray(operand), name))
         return name
@@ -152,20 +168,3 @@ def _add_layer(graph: Graph, stack: Stack, index: int, x: str, takes_carry: bool
     if stack.merge not in REDUCTIONS:
         raise ValueError(f"ONNX cannot express merge={stack.merge!r}. Use one of {['concat', *REDUCTIONS]}.")
     return graph.add(REDUCTIONS[stack.merge], y, [1], keepdims=0)
-
-
-def _describe(cell: Any) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
-    """One direction's operator, attributes and weights."""
-    check_fields(cell, "ONNX", EXPRESSIBLE)
-    kind, (w, u, *biases) = kind_of(cell), weights_for("ONNX", cell)
-    attributes, arrays = {"hidden_size": cell.hidden_size}, {"W": w.T, "R": u.T}
-    if biases[0] is not None:
-        arrays["B"] = np.concatenate(biases)
-    if kind == "GRU":
-        attributes["linear_before_reset"] = int(cell.reset_after)
-    if kind == "LSTM":
-        attributes["input_forget"] = int(cell.coupled)
-        if cell.peepholes is not None:
-            blocks = dict(zip("io" if cell.coupled else "ifo", cell.peepholes, strict=True))
-            arrays["P"] = join_gates(blocks, PEEPHOLES)
-    return kind, attributes, arrays

@@ -2,7 +2,7 @@
 
 import jax
 
-from seqjax.sequence import dispatch
+from seqjax.sequence import substitution
 from seqjax.sequence.axes import Axes, batch_for
 from seqjax.sequence.merging import Merge, check_merge, merged
 from seqjax.sequence.records import Direction, checked_options
@@ -87,7 +87,7 @@ def scan(
             "Leave it out, or pass `lengths` to mark padding."
         )
     options = checked_options(implementation, return_states, truncate, remat, concatenate=False)
-    (carry,), (ys,), (states,) = dispatch.run([direction], batch, options)
+    (carry,), (ys,), (states,) = substitution.run([direction], batch, options)
     return (carry, ys, states) if return_states else (carry, ys)
 
 
@@ -142,7 +142,7 @@ def bidirectional(
     directions = both_directions(forward, backward, carry, start)
     batch = batch_for(directions[0], xs, context, axes)
     options = checked_options(implementation, return_states, truncate, remat, concatenate=merge == "concat")
-    carries, ys, states = dispatch.run(directions, batch, options)
+    carries, ys, states = substitution.run(directions, batch, options)
     outputs = merged(merge, ys, batch.layout, options.implementation)
     return (tuple(carries), outputs, tuple(states)) if return_states else (tuple(carries), outputs)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from seqjax.sequence import dispatch, listening
+from seqjax.sequence import listening, substitution
 from seqjax.sequence.layout import Layout
 from seqjax.sequence.records import Batch, Direction, Options, requested
 from seqjax.sequence.types import PyTree
@@ -55,4 +55,4 @@ def _merge_real_steps(
     padding = dataclasses.replace(layout, segment_ids=None, resets=None)
     options = Options(requested("scan" if implementation == "scan" else None))
     with listening.reporting_to(None):  # it is no layer
-        return dispatch.run([direction], Batch(ys, None, padding), options).ys[0]
+        return substitution.run([direction], Batch(ys, None, padding), options).ys[0]

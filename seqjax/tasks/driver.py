@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
+import jax
 from flax import nnx
 
 from seqjax.tasks.options import RunOptions, saved_model
 from seqjax.tasks.runs import Run
+from seqjax.tasks.terminal import note
 from seqjax.train import load_model
 
 Options = TypeVar("Options", bound=RunOptions)
@@ -24,10 +26,10 @@ class Task(abc.ABC, Generic[Options, Data, Model]):
     """
 
     name: ClassVar[str]
-    model_class: type[Model]
+    model_class: type[Model]  # with a method `to_onnx(path)`
     model_name: ClassVar[str] = "model"  # which of a run's models `--model DIR` means
     outputs: ClassVar[tuple[str, ...]] = ()  # the files that the task itself writes in the folder
-    needs_folder: ClassVar[bool] = False  # whether `--model` makes a folder even without `--out`
+    needs_folder = False  # whether `--model` makes a folder even without `--out`
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -62,6 +64,9 @@ class Task(abc.ABC, Generic[Options, Data, Model]):
             model = task.train(data, folder)
         task.use(model, folder)
         folder.finish()
+        if options.onnx is not None and jax.process_index() == 0:
+            model.to_onnx(options.onnx)  # type: ignore[attr-defined]
+            note(f"Exported to {options.onnx}")
 
 
 def _check_no_input_is_an_output(options: RunOptions, outputs: tuple[str, ...]) -> None:

@@ -36,6 +36,11 @@ class NextStep(nnx.Module):
         """The carry before any step, for inputs like `x`, `[rows, time, ...]`."""
         return self(None, x[:, :1], lengths=jnp.zeros(len(x), int))[0]
 
+    def named_logits(self, carry: Any, x: jax.Array, **layout: Any) -> tuple[Any, dict[str, jax.Array]]:
+        """A call, with its output under the name that it has in an exported graph."""
+        carry, logits = self(carry, x, **layout)
+        return carry, {"logits": logits}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from seqjax.data import DATASETS, dataset_files
+from seqjax.extras import require
 from seqjax.tasks.terminal import note
 
 
@@ -14,6 +15,8 @@ class RunOptions:
     """A new or empty folder for the results. By default a new one under runs/."""
     model: Path | None = None
     """An earlier run's folder, or one of its .npz models: use it, without training."""
+    onnx: Path | None = None
+    """A .onnx file to export the model to, for onnxruntime and others. It needs the extra [export]."""
     resume: bool = False
     """Continue the run in --out from its last checkpoint. Repeat its other options."""
     seed: int = 0
@@ -36,6 +39,8 @@ class RunOptions:
             raise ValueError(f"--seed must be from 0 to {2**31 - 1}, got {self.seed}.")
         if self.epochs is not None and self.epochs < 1:
             raise ValueError(f"--epochs must be at least 1, got {self.epochs}.")
+        if self.onnx is not None:
+            self._check_onnx(self.onnx)
         if self.resume and self.out is None:
             raise ValueError("--resume needs the run to continue. Add --out with its folder.")
         if isinstance(self.mesh, int) and self.processes is not None:
@@ -48,6 +53,15 @@ class RunOptions:
                     f"--model does not train, but got --{name.replace('_', '-')}. Leave that out. "
                     "To use another of a run's models, give its .npz file."
                 )
+
+    def _check_onnx(self, path: Path) -> None:
+        """Before training, not after it."""
+        has_folder = path.parent.is_dir() or path.parent == self.out
+        if path.suffix != ".onnx" or path.is_dir() or not has_folder:
+            raise ValueError(
+                f"--onnx must name a .onnx file in --out or in a folder that exists, got {path}."
+            )
+        require("jax2onnx", extra="export")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

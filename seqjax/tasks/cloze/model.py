@@ -10,6 +10,7 @@ from flax import nnx
 
 import seqjax
 from seqjax.data import Vocabulary, bucket_length, pad
+from seqjax.tasks import exports
 
 BLANK = "_"
 HIDDEN = 0  # the vocabulary's unknown id: a character never seen tells the model as little as a hidden one
@@ -44,7 +45,7 @@ class Filler(nnx.Module):
 
         What `ids` holds at those positions is hidden here, so it cannot leak.
         """
-        rows = jnp.arange(len(ids))[:, None]
+        rows = jnp.arange(ids.shape[0])[:, None]
         states = self.lstm(self.embedding(jnp.asarray(ids).at[rows, holes].set(HIDDEN)), lengths=lengths)
         return self.output(nnx.relu(self.mix(states[rows, holes])))
 
@@ -66,6 +67,13 @@ class Filler(nnx.Module):
             surest, character = np.unravel_index(log_p.argmax(), log_p.shape)
             filled[blanks.pop(surest)] = self.characters.tokens[character]
         return "".join(filled[1:-1])
+
+    def to_onnx(self, path: exports.Path) -> None:
+        def graph(ids: jax.Array, holes: jax.Array, lengths: jax.Array) -> dict[str, jax.Array]:
+            return {"logits": self(ids, holes, lengths)}
+
+        inputs = exports.example(), np.array([[0, 2], [1, 2]]), exports.LENGTHS
+        exports.export(graph, path, inputs, {"holes": ["batch", "holes"]}, characters=self.characters.tokens)
 
 
 @jax.jit

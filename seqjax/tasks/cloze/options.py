@@ -27,5 +27,5 @@ class Options(RunOptions):
                 f"--fill takes up to {LONGEST_FILL} characters with a {BLANK} for each blank, "
                 f"got {len(self.fill)} with {self.fill.count(BLANK)} blanks."
             )
-        if self.model and (self.file or not self.fill):
+        if self.model and (self.file or not (self.fill or self.onnx)):
             raise ValueError('--model fills a sentence without training. Give --fill "...", and no FILE.')

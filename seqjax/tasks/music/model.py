@@ -9,6 +9,7 @@ from flax import nnx
 
 from seqjax import decode, heads, nn
 from seqjax.data import KEYS
+from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.next_step import NextStep
 
@@ -68,6 +69,10 @@ class Composer(NextStep):
             return decode.unroll(model.step, heads.bernoulli_sample, None, prompts, steps=steps, key=key)
 
         return np.concatenate([opening, continued(self, opening[None] > 0, jax.random.key(seed))[0]])
+
+    def to_onnx(self, path: exports.Path) -> None:
+        x = exports.example(KEYS, dtype=bool)
+        exports.export_stream(self, NextStep.named_logits, path, x, steps_per_beat=self.steps_per_beat)
 
 
 def note_log_odds(pieces: list[np.ndarray]) -> np.ndarray:

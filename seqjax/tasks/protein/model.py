@@ -11,6 +11,7 @@ from flax import nnx
 
 from seqjax import baselines, nn
 from seqjax.data import AMINO_ACIDS, STRUCTURES, Vocabulary, bucket_batches
+from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
 
 RESIDUES = Vocabulary(AMINO_ACIDS)  # any other letter is the unknown residue
@@ -67,6 +68,14 @@ class Predictor(nnx.Module):
     def predict(self, chains: Sequence[str]) -> list[str]:
         likeliest = (np.exp(log_p).mean(0).argmax(-1) for log_p in self.log_probabilities(chains))
         return ["".join(STRUCTURES[index] for index in indices) for indices in likeliest]
+
+    def to_onnx(self, path: exports.Path) -> None:
+        inputs = exports.example(), exports.LENGTHS
+        exports.export(self._graph, path, inputs, residues=RESIDUES.tokens, structures=list(STRUCTURES))
+
+    def _graph(self, ids: jax.Array, lengths: jax.Array) -> dict[str, jax.Array]:
+        logits = jnp.stack([member(ids, lengths) for member in self.members])
+        return {"probabilities": jax.nn.softmax(logits).mean(0)}
 
 
 @jax.jit

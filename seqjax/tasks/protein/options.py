@@ -29,7 +29,7 @@ class Options(TaskOptions):
             raise ValueError(
                 f"--data must be qian-sejnowski, got {self.data}. Give your own file as --train."
             )
-        if self.model and not (self.test or (self.sequence or "").strip()):
+        if self.model and not (self.test or self.onnx or (self.sequence or "").strip()):
             raise ValueError("--model predicts without training. Give --test FILE or --sequence LETTERS.")
         if other := re.search(r"[^A-Za-z\s]", self.sequence or ""):
             raise ValueError(f"--sequence takes one letter for each amino acid, got {other[0]!r}. Remove it.")

@@ -10,6 +10,7 @@ from flax import nnx
 
 from seqjax import heads
 from seqjax.data import QUIETEST, Bucket, Vocabulary, bucket_batches, log_mel, pad
+from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.speech.inputs import BANDS, model_steps, speech_frames
 
@@ -99,6 +100,20 @@ class Recognizer(nnx.Module):
     def transcribe(self, sounds: Sequence[np.ndarray]) -> list[str]:
         """The transcript of each of `sounds`, which are samples `[time]` at `self.rate`."""
         return self.read([spectra_of(samples, self.rate) for samples in sounds])
+
+    def to_onnx(self, path: exports.Path) -> None:
+        inputs = exports.example(self.stride * BANDS, dtype=np.float32), exports.LENGTHS
+        sound = {
+            "rate": self.rate,
+            "stride": self.stride,
+            "usual_spectrum": self.usual_spectrum[...].tolist(),
+        }
+        exports.export(self._graph, path, inputs, None, labels=self.labels.tokens, units=self.units, **sound)
+
+    def _graph(self, steps: jax.Array, lengths: jax.Array) -> dict[str, jax.Array]:
+        logits = self(steps, lengths)
+        labels, counts, _ = heads.ctc_greedy(logits, lengths=lengths)
+        return {"labels": labels, "label_counts": counts, "logits": logits}
 
 
 @jax.jit

@@ -24,7 +24,7 @@ class Options(SoundOptions):
 
     def check(self) -> None:
         super().check()
-        if bool(self.model) != bool(self.files):
+        if bool(self.model) != bool(self.files) and not (self.model and self.onnx):
             raise ValueError("Train with --data and no FILE, or transcribe with --model DIR FILE...")
         if self.data == "fsdd" and self.units == "words":
             raise ValueError("The transcripts of fsdd have one character for each digit. Leave out --units.")

@@ -1,7 +1,7 @@
 """The model of `seqjax tag`: a BiLSTM over each word's characters, under a BiLSTM over the sentence."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from flax import nnx
 
 from seqjax import heads, nn
 from seqjax.data import Vocabulary
+from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
-from seqjax.tasks.tag.corpus import Batch, Corpus
+from seqjax.tasks.tag.corpus import Batch, Corpus, affixes_of
 
 LABEL_SMOOTHING, FINE_TAG_WEIGHT = 0.1, 0.7
 
@@ -66,9 +67,16 @@ class Network(nnx.Module):
 
     def __call__(self, batch: Batch) -> list[jax.Array]:
         """The logits `[rows, width, classes]` of the tags and of the fine tags."""
-        word, affixes = self.word_embedding(batch["words"]), self.affix_embedding(batch["affixes"]).sum(-2)
-        inputs = self.dropout(jnp.concatenate([word, affixes, *self.read_spellings(batch)], axis=-1))
-        states = self.dropout(self.sentence_lstm(inputs, **_sentences_of(batch)))
+        return self.score(
+            batch["words"], batch["affixes"], self.read_spellings(batch), **_sentences_of(batch)
+        )
+
+    def score(
+        self, words: jax.Array, affixes: jax.Array, spellings: Sequence[jax.Array], **sentences: Any
+    ) -> list[jax.Array]:
+        features = [self.word_embedding(words), self.affix_embedding(affixes).sum(-2), *spellings]
+        inputs = self.dropout(jnp.concatenate(features, axis=-1))
+        states = self.dropout(self.sentence_lstm(inputs, **sentences))
         if self.crf:
             return [self.crf(states), self.output(states)]
         return jnp.split(self.output(states), [len(self.tags)], axis=-1)
@@ -81,6 +89,12 @@ class Network(nnx.Module):
         )
         states = states.reshape(-1, 2, states.shape[-1] // 2)
         return states[batch["last_characters"], 0], states[batch["first_characters"], 1]
+
+    def read_padded_spellings(self, characters: jax.Array, lengths: jax.Array) -> list[jax.Array]:
+        """`read_spellings`, where each word has a row of its own: `[*words, letters]`."""
+        inputs = self.character_embedding(characters)
+        [directions], _ = self.spelling_lstm(inputs, lengths=lengths, return_carry=True)
+        return [getattr(carry, "h", carry) for carry in directions]
 
 
 class Tagger(Network):
@@ -114,6 +128,27 @@ class Tagger(Network):
         tags = iter(self.predict(self.encode(sentences)) if any(sentences) else [])
         return [list(itertools.islice(tags, len(sentence))) for sentence in sentences]
 
+    def to_onnx(self, path: exports.Path) -> None:
+        words, affixes, characters = (
+            exports.example(),
+            exports.example(len(affixes_of("a"))),
+            exports.example(4),
+        )
+        inputs = words, affixes, characters, 1 + words, exports.LENGTHS
+        tables = {name: getattr(self, name).tokens for name in ("words", "affixes", "characters", "tags")}
+        exports.export(self._graph, path, inputs, {"characters": ["batch", "time", "letters"]}, **tables)
+
+    def _graph(
+        self, words: Any, affixes: Any, characters: Any, character_lengths: Any, lengths: Any
+    ) -> dict[str, jax.Array]:
+        """One sentence a row, since ONNX's recurrent operators know no segments."""
+
+        def logits_of(network: Network) -> jax.Array:
+            spellings = network.read_padded_spellings(characters, character_lengths)
+            return network.score(words, affixes, spellings, lengths=lengths)[0]
+
+        return {"tags": _best_tags(self, logits_of, lengths=lengths)}
+
 
 def loss(tagger: Tagger, batch: Batch) -> jax.Array:
     return jnp.stack([_network_loss(network, batch) for network in (tagger, *tagger.others)]).mean()
@@ -140,8 +175,10 @@ def _sentences_of(batch: Batch) -> dict[str, Any]:
 
 @jax.jit
 def _likeliest(graph: Any, state: Any, batch: Batch) -> jax.Array:
-    tagger = nnx.merge(graph, state)
-    networks = tagger, *tagger.others
-    scores = [(network(batch)[0], network.crf and network.crf.transitions) for network in networks]
+    return _best_tags(nnx.merge(graph, state), lambda network: network(batch)[0], **_sentences_of(batch))
+
+
+def _best_tags(tagger: Tagger, logits_of: Callable[[Network], jax.Array], **sentences: Any) -> jax.Array:
+    scores = [(logits_of(each), each.crf and each.crf.transitions) for each in (tagger, *tagger.others)]
     logits, transitions = jax.tree.map(lambda *parts: sum(parts), *scores)
-    return heads.crf_viterbi(logits, transitions, **_sentences_of(batch)) if tagger.crf else logits.argmax(-1)
+    return heads.crf_viterbi(logits, transitions, **sentences) if tagger.crf else logits.argmax(-1)

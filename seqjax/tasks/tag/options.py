@@ -27,5 +27,5 @@ class Options(TaskOptions):
 
     def check(self) -> None:
         super().check()
-        if self.model and (self.dev or not self.test):
+        if self.model and (self.dev or not (self.test or self.onnx)):
             raise ValueError("--model tags a file without training. Give --test FILE, and no --dev.")

@@ -16,12 +16,13 @@ TAGGED = "test.conllu"
 
 
 class Tag(Task[Options, Sentences, Tagger]):
-    name, model_class, outputs, needs_folder = "tag", Tagger, (TAGGED,), True
+    name, model_class, outputs = "tag", Tagger, (TAGGED,)
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.files = choose_files(options)
         self.test = read_conllu(self.files["test"]) if "test" in self.files else []
+        self.needs_folder = "test" in self.files
 
     def read(self) -> Sentences:
         credit(self.options.data)

@@ -9,6 +9,7 @@ from flax import nnx
 
 from seqjax import decode, heads, nn
 from seqjax.data import Vocabulary
+from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.next_step import NextStep
 
@@ -65,3 +66,7 @@ class Writer(NextStep):
         return prompt + "".join(
             self.characters.decode(np.asarray(continued(self, ids[None], jax.random.key(seed)))[0])
         )
+
+    def to_onnx(self, path: exports.Path) -> None:
+        x = exports.example()
+        exports.export_stream(self, NextStep.named_logits, path, x, characters=self.characters.tokens)

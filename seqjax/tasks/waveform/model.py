@@ -11,6 +11,7 @@ from flax import nnx
 
 from seqjax import decode, nn
 from seqjax.data import pad
+from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
 
 CONTEXT, AHEAD, COMPONENTS = 20, 10, 20  # a step reads 20 samples and predicts the next 10, with 20 Gaussians
@@ -86,6 +87,14 @@ class Synthesizer(nnx.Module):
         count = max(1, round(seconds * self.rate))
         drawn = np.asarray(_draw(*nnx.split(self), key, -(-count // AHEAD)))
         return drawn[:count] * self.scale + self.mean
+
+    def to_onnx(self, path: exports.Path) -> None:
+        def stream(model: Synthesizer, carry: Any, x: jax.Array, **layout: Any) -> tuple[Any, dict[str, Any]]:
+            carry, states = model.layer.stream(carry, x, **layout)
+            return carry, model.head(states)._asdict()
+
+        x = exports.example(CONTEXT, dtype=np.float32)
+        exports.export_stream(self, stream, path, x, rate=self.rate, mean=self.mean, scale=self.scale)
 
 
 @jax.jit
