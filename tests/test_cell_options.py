@@ -290,7 +290,9 @@ def test_refusals(call, message):
 @pytest.mark.parametrize(
     ("module", "options", "message"),
     [
-        (seqjax.nn.LSTM, {"batch_first": True}, "no option 'batch_first'"),
+        (seqjax.nn.LSTM, {"batch_first": True}, "no option 'batch_first'.*time_major"),
+        (seqjax.nn.LSTM, {"bias": False, "proj_size": 2}, "use_bias.*projection_size"),
+        (seqjax.nn.RNN, {"nonlinearity": "relu"}, "`activation`"),
         (seqjax.nn.GRU, {"output_size": 2}, "no option 'output_size'"),
         (seqjax.nn.MinGRU, {"activation": "relu"}, "no option 'activation'"),
         (seqjax.nn.RNN, {"dtype": "bfloat16"}, "takes `param_dtype`"),

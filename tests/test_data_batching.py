@@ -35,6 +35,27 @@ def test_pad_keeps_features_and_type_beside_an_empty_sequence():
     np.testing.assert_array_equal(batch[..., 0], [[-1, -1, -1, -1], [1, 1, -1, -1]])
 
 
+@pytest.mark.parametrize("by_example", [False, True], ids=["dict of lists", "list of dicts"])
+def test_a_bucket_pads_dicts_and_labels_that_are_one_a_row(by_example):
+    columns = {
+        "x": [np.full((n, 2), n / 2) for n in (3, 9, 1)],
+        "tags": [[7] * 3, [8] * 9, [9]],
+        "y": [4, 5, 6],
+    }
+    examples = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    short, _ = bucket_batches([3, 9, 1], steps_per_batch=12, shortest=4)
+    batch, lengths = short.pad(examples if by_example else columns, value=-1)
+    assert lengths.tolist() == [3, 1, 0] and batch["y"].tolist() == [4, 6, -1]
+    assert batch["tags"].tolist() == [[7, 7, 7, -1], [9, -1, -1, -1], [-1] * 4]
+    np.testing.assert_array_equal(batch["x"], short.pad(columns["x"], value=-1)[0])
+    assert [part.tolist() for part in short.pad(columns["y"])] == [[4, 6, 0], [1, 1, 0]]
+    assert short.take(np.eye(3)).tolist() == [[1, 0, 0], [0, 0, 1], [0, 0, 0]]
+    with pytest.raises(ValueError, match=r"1 steps in 'x' and 3 in 'vector'.*`take`"):
+        short.pad(columns | {"vector": np.eye(3)})
+    with pytest.raises(ValueError, match="Vocabulary"):
+        short.pad(["cat", "dog", "cat"])
+
+
 def test_pad_rounds_nothing():
     np.testing.assert_array_equal(pad([[1, 2], [0.5]], value=np.nan)[0], [[1, 2], [0.5, np.nan]])
 

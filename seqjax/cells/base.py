@@ -13,6 +13,12 @@ from jax.nn.initializers import Initializer, glorot_uniform, orthogonal
 from jax.typing import DTypeLike
 
 STATIC = {"static": True}  # marks a field that is no array: under `jit`, it is part of the cell's type
+PYTORCH_OPTIONS = {
+    "batch_first": "The batch comes first by default; for batch_first=False, pass `time_major=True`.",
+    "bias": "PyTorch's bias is `use_bias` here.",
+    "nonlinearity": "PyTorch's nonlinearity is `activation` here.",
+    "proj_size": "PyTorch's proj_size is an LSTM's `projection_size` here, with None for 0.",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,9 +178,10 @@ def with_gate_bias(bias: Array | None, gate: int, hidden_size: int, amount: floa
 def refuse_options(names: Iterable[str]) -> None:
     """For the keywords that are left when a cell's `init` has taken its own."""
     if unknown := sorted(names):
+        hints = [PYTORCH_OPTIONS[name] for name in unknown if name in PYTORCH_OPTIONS]
+        listed = "`help` lists those of its `init`, and those that `seqjax.nn.Recurrent` adds for a module."
         raise TypeError(
-            f"This cell has no option {', '.join(map(repr, unknown))}. "
-            "`help` lists those of its `init`, and those that `seqjax.nn.Recurrent` adds for a module."
+            f"This cell has no option {', '.join(map(repr, unknown))}. {' '.join(hints) or listed}"
         )
 
 

@@ -1,7 +1,7 @@
 """From ragged sequences to rectangular batches in few shapes, since `jit` compiles once for each shape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,9 +70,62 @@ class Bucket(NamedTuple):
     rows: int
     length: int
 
-    def pad(self, sequences: Any, value: float = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Pick this batch out of all the `sequences`, and `pad` it."""
-        return pad([sequences[i] for i in self.indices], length=self.length, rows=self.rows, value=value)
+    def pad(self, sequences: Any, value: float = 0) -> tuple[Any, np.ndarray]:
+        """Pick this batch out of all the `sequences`, and `pad` it. Gives `(batch, lengths)`.
+
+        Scalars, such as one label for each sequence, become `[rows]`. A dict of such lists, or a list of
+        dicts, becomes a dict; the sequences of one example must then be equally long.
+
+        >>> bucket = Bucket(np.array([1, 0]), rows=3, length=2)
+        >>> batch, lengths = bucket.pad({"ids": [[1, 2], [3]], "label": [8, 9]})
+        >>> batch["ids"].tolist(), batch["label"].tolist(), lengths.tolist()
+        ([[3, 0], [1, 2], [0, 0]], [9, 8, 0], [1, 2, 0])
+        """
+        picked = self._pick(sequences)
+        if not isinstance(picked, dict):
+            return self._padded(picked, value)
+        padded = {name: self._padded(items, value) for name, items in picked.items()}
+        return {name: batch for name, (batch, _) in padded.items()}, _common_lengths(padded)
+
+    def take(self, labels: Any, value: float = 0) -> np.ndarray:
+        """Pick this batch out of `labels` of one shape, one for each sequence, as `[rows, *shape]`."""
+        return self._stacked([labels[i] for i in self.indices.tolist()], value)
+
+    def _pick(self, sequences: Any) -> list[Any] | dict[Any, list[Any]]:
+        indices = self.indices.tolist()
+        if (
+            isinstance(sequences, Mapping) and indices[0] not in sequences
+        ):  # else it is by index, as a list is
+            return {name: [column[i] for i in indices] for name, column in sequences.items()}
+        items = [sequences[i] for i in indices]
+        if isinstance(items[0], Mapping):
+            return {name: [item[name] for item in items] for name in items[0]}
+        return items
+
+    def _padded(self, items: list[Any], value: float) -> tuple[np.ndarray, np.ndarray]:
+        """A scalar counts as a length of one."""
+        if np.ndim(items[0]):
+            return pad(items, length=self.length, rows=self.rows, value=value)
+        return self._stacked(items, value), (np.arange(self.rows) < len(items)).astype(np.int32)
+
+    def _stacked(self, items: list[Any], value: float) -> np.ndarray:
+        stacked = np.asarray(items)
+        if stacked.dtype.kind in "OSU":
+            raise ValueError(f"A batch holds numbers, got {items[0]!r:.60}. Encode it with a Vocabulary.")
+        return pad([stacked], length=self.rows, value=value)[0][0]
+
+
+def _common_lengths(padded: dict[Any, tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    sequences = {name: pair for name, pair in padded.items() if pair[0].ndim > 1} or padded
+    (first, (_, lengths)), *others = sequences.items()
+    for name, (_, other) in others:
+        if (differ := other != lengths).any():
+            raise ValueError(
+                f"The sequences of one example must be equally long, got {lengths[differ][0]} steps in "
+                f"{first!r} and {other[differ][0]} in {name!r}. "
+                "Pad them apart, or use `take` for a vector a row."
+            )
+    return lengths
 
 
 def bucket_batches(

@@ -1,5 +1,6 @@
 """Training Flax NNX models with optax, and saving the result."""
 
+from seqjax.train.epochs import Steps
 from seqjax.train.history import History
 from seqjax.train.hosts import HostError, Hosts, join_hosts
 from seqjax.train.loop import NonFiniteError, fit
@@ -12,6 +13,7 @@ __all__ = [
     "HostError",
     "Hosts",
     "NonFiniteError",
+    "Steps",
     "add_weight_noise",
     "fit",
     "join_hosts",

@@ -4,14 +4,25 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from seqjax.train.epochs import Steps
 
-def check_batches(batches: Any, epochs: int) -> None:
+
+def check_batches(batches: Any, epochs: int | Steps) -> None:
     if isinstance(batches, Mapping) or hasattr(batches, "shape"):
         raise TypeError(f"batches must be a list of batches, got one {type(batches).__name__}. Pass [batch].")
-    if isinstance(batches, Iterator) and epochs > 1:
+    if isinstance(batches, Iterator) and not isinstance(epochs, Steps) and epochs > 1:
         raise TypeError(
             f"batches must last {epochs} epochs, got a {type(batches).__name__}, which one epoch uses up. "
-            "Pass a list, or a function from the epoch to its batches."
+            "Pass a list, a loader, or a function from the epoch to its batches; or, for an endless stream, "
+            "`epochs=seqjax.train.Steps(total)`."
+        )
+
+
+def check_checkpoints_are_possible(epochs: int | Steps, carry: bool, directory: Any, hosts: int) -> None:
+    if isinstance(epochs, Steps) and carry and directory is not None and hosts > 1:
+        raise ValueError(
+            f"A checkpoint cannot hold a carry that {hosts} processes share, and with Steps the carry "
+            "outlives each epoch. Count whole epochs instead."
         )
 
 

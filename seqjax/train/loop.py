@@ -1,8 +1,7 @@
 """`fit`: epochs, validation, early stopping and checkpoints around one compiled step."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,13 @@ from flax import nnx
 
 from seqjax.train import checks
 from seqjax.train.checkpoints import Checkpoints
-from seqjax.train.history import History
+from seqjax.train.epochs import Passes, Steps, Stretches
+from seqjax.train.history import History, Summary
 from seqjax.train.hosts import Hosts
+from seqjax.train.metrics import Metrics, as_floats, split_metrics
 from seqjax.train.optimizer import Optimizer
 from seqjax.train.parallel import DataParallel, OneDevice
-from seqjax.train.progress import Progress
+from seqjax.train.progress import Display, Progress, StepReport
 from seqjax.train.run import Run
 from seqjax.train.step import Recipe, Stepper
 
@@ -31,7 +32,7 @@ def fit(
     batches: Iterable[Any] | Callable[[int], Iterable[Any]],
     *,
     optimizer: optax.GradientTransformation | None = None,
-    epochs: int = 1,
+    epochs: int | Steps = 1,
     clip_norm: float | None = 1.0,
     carry: bool = False,
     weight_noise: float = 0.0,
@@ -43,7 +44,7 @@ def fit(
     on_best: Callable[[Any], None] | None = None,
     directory: str | Path | None = None,
     resume: bool = False,
-    progress: bool | str = True,
+    progress: Display | Sequence[Display] = True,
     mesh: jax.sharding.Mesh | None = None,
     whole_batches: bool = False,
 ) -> History:
@@ -54,28 +55,32 @@ def fit(
     Args:
         model: Its floating and complex `nnx.Param` variables are trained. Parts in evaluation mode stay so,
             unless the whole model is.
-        loss_fn: `(model, batch) -> scalar`. It is compiled once for each shape of batch.
-        batches: A list of batches, each a pytree of arrays, or a function from the epoch (0, 1, ...) to them.
+        loss_fn: `(model, batch) -> scalar`. It is compiled once for each shape of batch. In place of the
+            scalar, it may give `(scalar, metrics)`, with a dict of further scalars to record.
+        batches: Any iterable of batches, each a pytree of arrays: a list, or a loader of Grain or PyTorch.
+            Or a function from the number of the pass over the data (0, 1, ...) to such an iterable.
         optimizer: An optax optimiser, which is also given `value`, `grad` and `value_fn`. By default Adam
             at 1e-3.
-        epochs: The most epochs to run, those before a resume included.
+        epochs: The most epochs to run, those before a resume included. Each is a pass over the batches,
+            unless this is a budget in `Steps`.
         clip_norm: Gradients are scaled down to this global norm. `None` leaves them alone. Under
             `optax.MultiSteps` it applies to the gathered gradient. L-BFGS and Polyak steps are exempt.
         carry: Truncated backpropagation: `loss_fn` is `(model, batch, carry) -> (scalar, carry)`. The carry
-            is None at the start of an epoch, and passes from batch to batch without a gradient.
+            is None at the start of a pass, and passes from batch to batch without a gradient.
         weight_noise: The deviation of Gaussian noise on the weight matrices, drawn anew for each gradient.
         average: The decay a step, such as 0.999, of a moving average of the parameters. The average is
             then what is validated and kept.
         seed: Seeds the weight noise.
-        validate: `model -> score`, called in evaluation mode after each epoch.
+        validate: `model -> score` or `(score, metrics)`, called in evaluation mode after each epoch.
         maximize: Whether a higher score is better, as for an accuracy. By default lower is.
         patience: Stop after this many epochs without a better score.
         on_best: Called with the model after each epoch that is the best so far, for instance to save it.
         directory: Where to keep a checkpoint. It is written after an epoch, at most every five seconds;
             every minute within one; and when `fit` ends, also by Ctrl-C, SIGTERM or an error.
         resume: Continue from that checkpoint, if there is one. The result is that of a run never stopped,
-            provided that the batches depend on nothing but the epoch.
-        progress: Whether to show progress on standard error, or a title to show it under.
+            provided that the batches depend on nothing but the number of the pass.
+        progress: Whether to show progress on standard error, a title to show it under, or a logger
+            `(step, metrics) -> None`, which is called for each step and each epoch. A list asks for several.
         mesh: Train data-parallel: its devices share the first axis of each batch. If they belong to several
             processes, each gives its own rows, the scores are averaged, and process 0 alone calls `on_best`,
             keeps the checkpoint and shows progress.
@@ -96,10 +101,12 @@ def fit(
     3.0
     """
     checks.check_batches(batches, epochs)
-    checks.check_options(epochs, clip_norm, patience, validate, directory, resume)
+    count = epochs.epochs if isinstance(epochs, Steps) else epochs
+    checks.check_options(count, clip_norm, patience, validate, directory, resume)
     checks.check_regularisers(weight_noise, average)
     devices = OneDevice() if mesh is None else DataParallel(mesh, whole_batches)
     hosts = devices.hosts
+    checks.check_checkpoints_are_possible(epochs, carry, directory, hosts.count)
     hosts.check_same(
         {"epochs": epochs, "patience": patience, "maximize": maximize, "whole_batches": whole_batches}
         | {"use of validate": validate is not None, "seed of weight noise": weight_noise and seed}
@@ -111,30 +118,42 @@ def fit(
     run.start(model, resume=resume)
     model.eval()
 
-    def read(epoch: int) -> Iterable[Any]:
-        return bar.track(batches(epoch) if callable(batches) else batches, epoch)
+    def read(number: int) -> Iterable[Any]:
+        return batches(number) if callable(batches) else batches
+
+    plan = (
+        Stretches(read, devices.feed, epochs)
+        if isinstance(epochs, Steps)
+        else Passes(read, devices.feed, count)
+    )
+
+    def report_step(step: StepReport) -> None:
+        if plan.epoch_length:
+            bar.move_to(run.place.epoch + run.place.steps_in_epoch / plan.epoch_length)
+        bar.report_step(step)
 
     def report_best() -> None:
         if on_best:
             on_best(model)
 
     def run_epoch(epoch: int) -> None:
-        run.train(devices.feed(functools.partial(read, epoch)))
+        run.train(plan.rest_of_epoch(run.place), report_step)
         _check_steps(run, epoch)
         latest = run.stepper.variables()
         nnx.update(model, *latest)
-        score = None if validate is None else _score(validate, model, hosts)
+        score, metrics = (None, {}) if validate is None else _validated(validate, model, hosts)
         _check_score(run, score, epoch)
         if run.history.is_best(score, maximize):
             run.kept = latest
             hosts.first(report_best)  # before the epoch counts as done, so that a resumed run tries again
-        run.end_epoch(score, maximize)
-        bar.report(epoch, run.history.loss[-1], score)
+        summary = Summary(run.tally.mean_loss(), run.tally.mean_metrics(), score, metrics)
+        run.end_epoch(summary, maximize, keep_carry=plan.keeps_carry)
+        hosts.first(lambda: bar.report_epoch(epoch, run.place.steps, summary))
 
-    with run.signals, Progress(not hosts.index and progress, epochs) as bar:
+    with run.signals, Progress(not hosts.index and progress, count) as bar:
         try:
-            while len(run.history.loss) < epochs and not run.history.stalled(patience):
-                run_epoch(len(run.history.loss))
+            while not plan.is_over(run.place) and not run.history.stalled(patience):
+                run_epoch(run.place.epoch)
         except NonFiniteError:
             raise  # the earlier checkpoint stays, since the weights may have been diverging for a while
         except BaseException as error:
@@ -159,8 +178,16 @@ def _check_steps(run: Run, epoch: int) -> None:
         raise ValueError(f"Each epoch needs at least one batch, got none in epoch {epoch + 1}.")
 
 
-def _score(validate: Callable[[Any], Any], model: nnx.Module, hosts: Hosts) -> float:
-    return sum(hosts.each(lambda: float(validate(model)))) / hosts.count
+def _validated(validate: Callable[[Any], Any], model: nnx.Module, hosts: Hosts) -> tuple[float, Metrics]:
+    """The score and the metrics, as means over the processes."""
+
+    def figures() -> tuple[float, Metrics]:
+        score, metrics = split_metrics(validate(model), "validate", "score")
+        return float(score), as_floats(metrics)
+
+    scores, metrics = zip(*hosts.each(figures), strict=True)
+    means = {name: sum(each[name] for each in metrics) / hosts.count for name in metrics[0]}
+    return sum(scores) / hosts.count, means
 
 
 def _check_score(run: Run, score: float | None, epoch: int) -> None:

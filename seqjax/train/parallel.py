@@ -7,7 +7,7 @@ counts those of all devices, and dropout draws what it would on one.
 import collections
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -166,4 +166,13 @@ def _map_arrays(fun: Callable[[Any], Any], batch: Any) -> Any:
 
 def _own_copy(batch: Any) -> Any:
     """A reader may fill the same arrays again for its next batch, while a step is still to read them."""
-    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
+    return jax.tree.map(_own_leaf, batch)
+
+
+def _own_leaf(leaf: Any) -> Any:
+    """Also turns what other loaders give, such as PyTorch's tensors, into what `jit` takes."""
+    if isinstance(leaf, Mapping):
+        return _own_copy(dict(leaf))
+    if hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array):
+        return np.asarray(leaf).copy()
+    return leaf

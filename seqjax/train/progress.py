@@ -1,18 +1,32 @@
-"""Training progress on standard error: a live bar on a terminal, and a line an epoch in a log."""
+"""Training progress: a live bar on a terminal, a line an epoch in a log, and calls of the user's loggers."""
 
 import importlib.util
-from collections.abc import Iterable, Iterator
-from operator import length_hint
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import rich.console
 import rich.progress
 
+from seqjax.train.history import Summary
+from seqjax.train.metrics import Metrics, prefixed
+
+Logger = Callable[[int, Metrics], object]
+Display = bool | str | Logger
+
+
+class StepReport(NamedTuple):
+    number: int  # from 1, over the whole run
+    loss: float
+    metrics: Metrics
+
 
 class Progress:
-    """Shows the progress of `epochs` epochs, under `title` if that is a string and not at all if False."""
+    """Shows the progress of `epochs` epochs as each of `displays` asks: True, a title, or a logger."""
 
-    def __init__(self, title: bool | str, epochs: int) -> None:
+    def __init__(self, displays: Display | Sequence[Display], epochs: int) -> None:
+        displays = displays if isinstance(displays, list | tuple) else [displays]  # type: ignore[list-item]
+        self._loggers = [each for each in displays if callable(each)]
+        title = next((each for each in displays if each and not callable(each)), False)
         self._title, self._epochs = title if isinstance(title, str) else "training", epochs
         self._console = rich.console.Console(stderr=True, quiet=not title, markup=False, highlight=False)
         has_widgets = self._console.is_jupyter and importlib.util.find_spec("ipywidgets")
@@ -35,18 +49,28 @@ class Progress:
         if self._live:
             self._bar.stop()
 
-    def track(self, batches: Iterable[Any], epoch: int) -> Iterator[Any]:
-        """Pass an epoch's batches on, moving the bar with each if their number is known."""
-        total = length_hint(batches)
-        for index, batch in enumerate(batches):
-            if self._live and total:
-                self._bar.update(self._task, completed=epoch + index / total)
-            yield batch
+    def move_to(self, epochs: float) -> None:
+        if self._live:
+            self._bar.update(self._task, completed=epochs)
 
-    def report(self, epoch: int, loss: float, score: float | None) -> None:
-        line = f"{self._title}: epoch {epoch + 1}/{self._epochs}, loss {loss:.4f}"
-        if score is not None:
-            line += f", validation {score:.4f}"
+    def report_step(self, step: StepReport) -> None:
+        for logger in self._loggers:
+            logger(step.number, prefixed("train", step.metrics | {"loss": step.loss}))
+
+    def report_epoch(self, epoch: int, steps: int, summary: Summary) -> None:
+        figures = {"epoch": epoch + 1} | prefixed("epoch", summary.metrics | {"loss": summary.loss})
+        line = f"{self._title}: epoch {epoch + 1}/{self._epochs}, loss {summary.loss:.4f}"
+        line += _listed(summary.metrics)
+        if summary.score is not None:
+            figures |= prefixed("validation", summary.validation_metrics | {"score": summary.score})
+            line += f", validation {summary.score:.4f}{_listed(summary.validation_metrics)}"
         self._bar.update(self._task, completed=epoch + 1, description=line)
         if not self._live:
             self._console.print(line, soft_wrap=True)
+        for logger in self._loggers:
+            logger(steps, dict(figures))
+
+
+def _listed(metrics: Metrics) -> str:
+    figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    return f" ({figures})" if metrics else ""

@@ -2,8 +2,7 @@
 
 import collections
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,9 +12,12 @@ from flax import nnx
 
 from seqjax.train.arrays import Tree, from_arrays, to_arrays
 from seqjax.train.checkpoints import Checkpoint, Checkpoints
-from seqjax.train.history import History, Tally
+from seqjax.train.epochs import Batch, Epoch, Place
+from seqjax.train.history import History, Summary, Tally
 from seqjax.train.hosts import Hosts
+from seqjax.train.metrics import as_floats
 from seqjax.train.modes import frozen_switches, training_graph
+from seqjax.train.progress import StepReport
 from seqjax.train.signals import Signals
 from seqjax.train.step import Outcome, Stepper
 
@@ -33,6 +35,8 @@ class Run:
         # A process that waits for a dead one never gets to handle a signal, so SIGTERM must end it at once.
         self.signals = Signals(unwind=checkpoints is not None and jax.process_count() == 1)
         self._in_flight: collections.deque[Outcome] = collections.deque()
+        self._steps = 0  # that are counted in the history and the tally
+        self._unreported: collections.deque[StepReport] = collections.deque()
         self._stored: dict[str, np.ndarray] = {}  # the checkpoint's arrays that are still to be restored
         self._frozen: list[str] = []
         self._has_unsaved_work = False
@@ -54,32 +58,48 @@ class Run:
 
         record = self._hosts.first(restore)
         self.stepper.state, self.kept = self._hosts.from_first((state, self.kept))
+        self._steps = int(self.stepper.state.steps)
         self._frozen = frozen_switches(model)
         if record:
             self.history, self.tally = History(**record["history"]), Tally(**record["tally"])
             self._frozen = self._frozen or record["frozen"]  # `fit` left the model wholly in evaluation mode
         self.stepper.graph = training_graph(model, self._frozen)
 
-    def train(self, batches: Iterable[Any]) -> None:
+    @property
+    def place(self) -> Place:
+        return Place(len(self.history.loss), self._steps, self.tally.batches)
+
+    def train(self, epoch: Epoch, report: Callable[[StepReport], None]) -> None:
         """The rest of an epoch. Ends soon after a non-finite step, after which the state stays as it is."""
-        batches = iter(batches)
-        if self.tally.batches:
-            self._pass_over(itertools.islice(batches, self.tally.batches))
-        for batch in batches:
+
+        def report_steps() -> None:
+            while self._unreported:
+                report(self._unreported.popleft())
+
+        if epoch.trained is not None:
+            self._pass_over(epoch.trained)
+        for batch in epoch.remain:
             with self.signals.held():
-                self._in_flight.append(self.stepper(batch))
+                if batch.begins_pass:
+                    self.stepper.carry = None
+                self._in_flight.append(self.stepper(batch.arrays))
                 self._has_unsaved_work = True
                 if not self._count_outcomes(leave=STEPS_IN_FLIGHT):
                     break
                 if self._checkpoints and self._hosts.count == 1 and self._checkpoints.is_overdue():
                     self.save()
+            if self._hosts.count == 1:  # else a logger's error would leave the other processes waiting
+                report_steps()
         with self.signals.held():
             self._count_outcomes()
+        self._hosts.each(report_steps)
 
-    def end_epoch(self, score: float | None, maximize: bool) -> None:
+    def end_epoch(self, summary: Summary, maximize: bool, *, keep_carry: bool) -> None:
         with self.signals.held():
-            self.history.record(self.tally.mean_loss(), score, maximize)
-            self.tally, self.stepper.carry, self._has_unsaved_work = Tally(), None, True
+            self.history.record(summary, maximize)
+            self.tally, self._has_unsaved_work = Tally(), True
+            if not keep_carry:
+                self.stepper.carry = None
         self._hosts.first(self.save)
 
     def save(self) -> None:
@@ -126,19 +146,22 @@ class Run:
     def _count_outcomes(self, leave: int = 0) -> bool:
         """Waits for all but the last `leave` steps, and says whether they were finite."""
         while len(self._in_flight) > leave:
-            loss, healthy, skipped = self._in_flight[0]
-            if not healthy:
+            outcome = self._in_flight[0]
+            if not outcome.healthy:
                 return False
-            self.tally.add(float(loss), bool(skipped))
+            step = StepReport(self._steps + 1, float(outcome.loss), as_floats(outcome.metrics))
+            self.tally.add(step.loss, step.metrics, bool(outcome.skipped))
+            self._steps = step.number
+            self._unreported.append(step)
             self._in_flight.popleft()
         return True
 
-    def _pass_over(self, done: Iterator[Any]) -> None:
-        """Reads the batches that a resumed epoch has had. They tell the structure of the stored carry."""
+    def _pass_over(self, done: Iterator[Batch]) -> None:
+        """Reads the batches that a resumed run has had. They tell the structure of the stored carry."""
         carry = None
         for batch in done:
             if self.stepper.recipe.carry:
-                carry = self.stepper.carry_types(carry, batch)
+                carry = self.stepper.carry_types(None if batch.begins_pass else carry, batch.arrays)
         carry = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), carry)
 
         def restore() -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from seqjax.train.metrics import split_metrics
 from seqjax.train.noise import add_weight_noise
 from seqjax.train.optimizer import Optimizer, evaluation_params, evaluation_states, has_skipped
 from seqjax.train.parallel import OneDevice
@@ -41,6 +42,7 @@ class TrainState(NamedTuple):
 
 class Outcome(NamedTuple):
     loss: jax.Array
+    metrics: dict[str, jax.Array]
     healthy: jax.Array
     skipped: jax.Array  # the optimiser rejected the gradient
 
@@ -111,10 +113,11 @@ class Stepper:
             key = jax.random.fold_in(jax.random.key(recipe.seed), state.steps)
             masters = add_weight_noise(key, masters, recipe.weight_noise)
         model = nnx.merge(self.graph, join_params(self._types, masters, state.fixed), state.rest, copy=True)
-        loss, carry = (
+        result, carry = (
             recipe.loss_fn(model, batch, carry) if recipe.carry else (recipe.loss_fn(model, batch), None)
         )
-        return widened(jnp.asarray(loss)), (nnx.state(model, nnx.Param, ...)[1], carry)
+        loss, metrics = split_metrics(result, "loss_fn", "loss")
+        return widened(jnp.asarray(loss)), (nnx.state(model, nnx.Param, ...)[1], carry, metrics)
 
     def _step(self, leaves: list[jax.Array], carry: Any, batch: Any) -> tuple[list[jax.Array], Any, Outcome]:
         old = jax.tree.unflatten(self._structure, leaves)
@@ -123,7 +126,7 @@ class Stepper:
             return self._loss(masters, old, carry, batch)[0]
 
         loss_and_grads = jax.value_and_grad(self._loss, has_aux=True)
-        (loss, (rest, new_carry)), grads = loss_and_grads(old.params, old, carry, batch)
+        (loss, (rest, new_carry, metrics)), grads = loss_and_grads(old.params, old, carry, batch)
         updates, optimizer = self.recipe.optimizer.update(grads, old.optimizer, old.params, loss, objective)
         params = optax.apply_updates(old.params, updates)
         skipped = has_skipped(optimizer)
@@ -137,7 +140,7 @@ class Stepper:
         healthy = old.healthy & (jnp.isfinite(loss) | skipped) & self._stays_finite(old, new)
         kept = _select(healthy, new, old)._replace(healthy=healthy)
         new_carry = jax.tree.map(functools.partial(_mended, skipped), new_carry)
-        return jax.tree.leaves(kept), new_carry, Outcome(loss, healthy, skipped)
+        return jax.tree.leaves(kept), new_carry, Outcome(loss, metrics, healthy, skipped)
 
     def _stays_finite(self, old: TrainState, new: TrainState) -> jax.Array:
         """Of the model's weights and the optimiser's moments. An infinite one of Adam's stops learning."""
