@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         dropout_mask,
     )
     from seqjax.flow import gradient_flow, plot_gradient_flow
+    from seqjax.fusion import fuse
     from seqjax.sequence import bidirectional, explain, pool, scan, stack, stack_step
     from seqjax.train import fit
 
@@ -93,6 +94,7 @@ __all__ = [
     "dropout_mask",
     "explain",
     "fit",
+    "fuse",
     "gradient_flow",
     "heads",
     "interop",
@@ -113,7 +115,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"seqjax.{name}")
     if name in __all__:
-        for home in ("cells", "sequence", "attention", "flow", "train"):
+        for home in ("cells", "sequence", "attention", "fusion", "flow", "train"):
             if hasattr(module := importlib.import_module(f"seqjax.{home}"), name):
                 return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'seqjax' has no attribute {name!r}")

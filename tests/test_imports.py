@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "seqjax"
 LAYERS = [
     *("__main__", "tasks", "interop", "train", "data", "nn", "baselines", "heads", "decode"),
-    *("testing", "flow", "attention", "sequence", "cells", "engine", "extras"),
+    *("testing", "flow", "fusion", "attention", "sequence", "cells", "engine", "extras"),
 ]
 OPTIONAL = {"av", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime", "jax2onnx"}
 
@@ -81,7 +81,7 @@ def test_the_tasks_import_public_names_only():
     [
         ("from seqjax.__main__ import main; main(['--help'])", {"jax", "numpy"}),
         ("import seqjax", {"jax"}),
-        ("from seqjax import LSTMCell, data, decode, heads, scan", {"matplotlib"}),
+        ("from seqjax import LSTMCell, data, decode, fuse, heads, scan", {"matplotlib"}),
     ],
     ids=["help", "package", "functions"],
 )

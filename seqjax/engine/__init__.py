@@ -3,7 +3,7 @@
 from seqjax.engine.backends.choice import Choice, default_platform
 from seqjax.engine.loop.contract import KernelUse
 from seqjax.engine.reports import report
-from seqjax.engine.route import can_share_a_loop, choose, has_ordinary_arrays, scan
+from seqjax.engine.route import can_share_a_loop, choose, has_ordinary_arrays, kernel_for, scan
 from seqjax.engine.tracing import jaxprs
 from seqjax.engine.tracing.closure import Closure, Code, close
 from seqjax.engine.tracing.moving import can_move, moved
@@ -20,6 +20,7 @@ __all__ = [
     "default_platform",
     "has_ordinary_arrays",
     "jaxprs",
+    "kernel_for",
     "moved",
     "report",
     "scan",

@@ -2,8 +2,8 @@
 
 import linecache
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -29,6 +29,11 @@ def cache(function: Cached) -> Cached:
     return util.cache(1024, trace_context_in_key=False)(function)
 
 
+def weak_cache(function: Cached) -> Cached:
+    """A `cache` whose entries go when their first argument does."""
+    return util.weakref_lru_cache(function, trace_context_in_key=False)  # type: ignore[return-value]
+
+
 def bind(eqn: Equation, args: Sequence[Any], mesh: Any = None) -> Sequence[Any]:
     """Applies an equation's primitive to new arguments, on its own mesh or on another."""
     params: Any = eqn.primitive.get_bind_params(eqn.params)
@@ -47,12 +52,46 @@ def rebuilt(jaxpr: Jaxpr, constvars: Sequence[Var], **changes: Any) -> Jaxpr:
     return ClosedJaxpr(jaxpr.replace(constvars=list(constvars), **changes), [None] * len(constvars)).jaxpr
 
 
+def with_equations(jaxpr: Any, eqns: Sequence[Equation]) -> Any:
+    """A jaxpr, open or closed, with other equations between the same inputs and outputs."""
+    if isinstance(jaxpr, Jaxpr):  # from jax 0.11, a closed one is too
+        return jaxpr.replace(eqns=list(eqns))
+    return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
+
+
+def is_same_type(a: Aval, b: Aval) -> bool:
+    return core.typematch(a, b)
+
+
 def scan_operand_counts(eqn: Equation) -> tuple[int, int]:
     """How many of a `scan`'s operands are constants, and how many of the next are its carry."""
     if "num_carry" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()  # from jax 0.11
     return len(consts), len(carry)
+
+
+@contextmanager
+def inside(eqn: Equation) -> Iterator[None]:
+    """The context in which an equation's jaxprs were traced: for a `shard_map`, its axes are bound."""
+    if eqn.primitive.name != "shard_map":
+        yield
+        return
+    mesh, manual = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+    axes = [(name, size) for name, size in mesh.shape.items() if name in manual]
+    with core.extend_axis_env_nd(axes), config._check_vma(eqn.params["check_vma"]):
+        yield
+
+
+def bound_axes() -> Hashable:
+    """What tracing depends on inside a `shard_map`, beyond the types."""
+    return core.get_axis_env(), config._check_vma.value
+
+
+def with_weak_type(x: Any, weak_type: bool) -> Any:
+    if jax.typeof(x).weak_type == weak_type:
+        return x
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak_type, sharding=None)
 
 
 def is_from_jax(jaxpr: Any) -> bool:
@@ -65,9 +104,10 @@ def at_source_of(eqn: Equation) -> AbstractContextManager[Any]:
     return source_info_util.user_context(eqn.source_info.traceback)
 
 
-def source_line(eqn: Equation) -> tuple[str, str] | None:
-    """The file and line that an equation was traced from, and the text there."""
-    frame = source_info_util.user_frame(eqn.source_info.traceback)
+def source_line(eqn: Equation, skip: str | None = None) -> tuple[str, str] | None:
+    """The file and line that an equation was traced from, and the text there. Paths with `skip` do not count."""
+    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    frame = next((each for each in frames if skip is None or skip not in each.file_name), None)
     if frame is None:
         return None
     text = linecache.getline(frame.file_name, frame.start_line)

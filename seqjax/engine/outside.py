@@ -84,4 +84,5 @@ def finish(tracks: Sequence[Track], loop: Outputs[Array]) -> Outputs[Array]:
         by_track = [track.after_loop([y[:, :, index] for y in loop.ys]) for index, track in enumerate(tracks)]
         stacked = (jnp.stack(each, 2) for each in zip(*by_track, strict=True))
         ys.update(zip(map(id, parts.after.outputs.ys), stacked, strict=True))
-    return Outputs([finals[var] for var in step.inputs.carry], [ys[id(atom)] for atom in step.outputs.ys], [])
+    carry = [finals[var] for var in step.inputs.carry]
+    return Outputs(carry, [ys[id(atom)] for atom in step.outputs.ys], loop.totals)

@@ -1,5 +1,6 @@
 """The route from a traced step to the primitive: normalise, partition, choose a back end, and bind."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,14 +45,18 @@ class Staged(NamedTuple):
 
 
 class Leaves(NamedTuple):
-    """How many arrays the carry and the context have, among the arguments `(carry, x, context)`."""
+    """How many arrays the carry and the context have, among the arguments `(carry, x, context)`.
+
+    `totals` is the number of last results that are summed over all rows and steps.
+    """
 
     carry: int
     context: int
+    totals: int
 
 
-def count_leaves(carry: PyTree, context: PyTree) -> Leaves:
-    return Leaves(len(jax.tree.leaves(carry)), len(jax.tree.leaves(context)))
+def count_leaves(carry: PyTree, context: PyTree, totals: int = 0) -> Leaves:
+    return Leaves(len(jax.tree.leaves(carry)), len(jax.tree.leaves(context)), totals)
 
 
 def stage(code: Code, leaves: Leaves, platform: str | None) -> Staged:
@@ -64,7 +69,9 @@ def stage(code: Code, leaves: Leaves, platform: str | None) -> Staged:
         arguments[: leaves.carry],
         arguments[leaves.carry : first_context],
     )
-    traced = Step(jaxpr.eqns, inputs, Outputs(results[: leaves.carry], results[leaves.carry :], []), {})
+    first_total = len(results) - leaves.totals
+    outputs = Outputs(results[: leaves.carry], results[leaves.carry : first_total], results[first_total:])
+    traced = Step(jaxpr.eqns, inputs, outputs, {})
     straight = normalise(traced)
     kept = spelled_out(straight, of_literals_only=True)
     invariant, normalised = hoist(
@@ -94,6 +101,11 @@ def _is_control_flow(eqn: Equation) -> bool:
 
 def kernel_use(implementation: str | None) -> KernelUse:
     return "if faster" if implementation is None else "always" if implementation == "fused" else "never"
+
+
+def kernel_for(chosen: Choice, implementation: str | None) -> KernelUse:
+    """What `scan` is given, after `choose` was given this `implementation`."""
+    return kernel_use(implementation) if chosen.implementation == "fused" else "never"
 
 
 def _platform(kernel: KernelUse) -> str | None:
@@ -138,7 +150,13 @@ def decide(staged: Staged, shape: tuple[int, int], kernel: KernelUse) -> Choice:
 
 
 def choose(
-    step: Closure, carry: PyTree, xs: PyTree, context: PyTree, shape: tuple[int, int], name: str | None
+    step: Closure,
+    carry: PyTree,
+    xs: PyTree,
+    context: PyTree,
+    shape: tuple[int, int],
+    name: str | None,
+    totals: int = 0,
 ) -> Choice:
     """How to run a step on `shape`, (rows, steps), given the `name` of the implementation asked for."""
     if name == "scan":
@@ -148,7 +166,7 @@ def choose(
     if step.code.jaxpr.effects:
         return Choice("scan", "the step has side effects or collectives")
     kernel = kernel_use(name)
-    question = step.code, count_leaves(carry, context), _platform(kernel)
+    question = step.code, count_leaves(carry, context, totals), _platform(kernel)
     staged = _cached_stage(*question)
     found = decide(staged, shape, kernel)
     if found.implementation != "fused" and staged.traced.eqns is not step.code.jaxpr.eqns:
@@ -173,13 +191,16 @@ def scan(
     context: PyTree,
     reverse: tuple[bool, ...],
     kernel: KernelUse,
-) -> tuple[PyTree, PyTree]:
+    time_major: bool = False,
+    totals: int = 0,
+) -> tuple[PyTree, ...]:
     """Runs closures of one code side by side, each as a track with its own carry, inputs and direction.
 
     Operands are pytrees of `[rows, time, ...]` or `[rows, ...]`. Returns the final carries as
-    `[rows, tracks, ...]` and the outputs as `[rows, time, tracks, ...]`.
+    `[rows, tracks, ...]` and the outputs as `[rows, time, tracks, ...]`. The last `totals` results are summed
+    over all rows and steps, to `[tracks, ...]`. `time_major` is as in `Loop`.
     """
-    staged = _cached_stage(steps[0].code, count_leaves(carries[0], context), _platform(kernel))
+    staged = _cached_stage(steps[0].code, count_leaves(carries[0], context, totals), _platform(kernel))
     first = jax.tree.leaves(xs[0])[0]
     real = jnp.ones(first.shape[:2], bool) if mask is None else mask
     real = internals.vary(real, internals.varying_axes([jax.typeof(first)]))
@@ -189,7 +210,7 @@ def scan(
         split = Inputs(*map(complex_pairs.split, operands))
         tracks.append(outside.Track(staged.real, staged.parts, split, mask, real, backward))
 
-    loop = loop_of(staged, kernel, reverse, ragged=mask is not None)
+    loop = dataclasses.replace(loop_of(staged, kernel, reverse, mask is not None), time_major=time_major)
     by_track = zip(*(track.operands_of_loop() for track in tracks), strict=True)
     operands = Inputs(*map(_side_by_side, Inputs._fields, by_track))
     results = (

@@ -42,6 +42,7 @@ class Decision:
         question: what the engine answered with `choice`; None if the choice is not the engine's.
         split: how the rows are divided among devices, unless that is left to XLA.
         chunk: the number of steps that a gradient redoes at a time, or None.
+        time_major: whether the user's arrays have time as their first axis.
     """
 
     passes: Sequence[Pass]
@@ -49,12 +50,11 @@ class Decision:
     question: Question | None
     split: sharding.Split | None
     chunk: int | None
+    time_major: bool = False
 
     @property
     def kernel(self) -> engine.KernelUse:
-        if self.choice.implementation != "fused":
-            return "never"
-        return "always" if self.question and self.question.name == "fused" else "if faster"
+        return engine.kernel_for(self.choice, self.question and self.question.name)
 
 
 def decide(passes: Sequence[Pass], batch: Batch, options: Options) -> list[Decision]:
@@ -100,7 +100,7 @@ def _decide_alone(only: Pass, batch: Batch, options: Options) -> Decision:
     choice = engine.choose(*question)
     # XLA partitions `lax.scan` on any mesh, the portable loop on an automatic one, and a kernel on none.
     needs_split = choice.implementation == "fused" or (choice.implementation == "xla" and is_explicit)
-    return Decision([only], choice, question, split if needs_split else None, chunk)
+    return Decision([only], choice, question, split if needs_split else None, chunk, layout.time_major)
 
 
 def _can_share_a_loop(decisions: Sequence[Decision]) -> bool:

@@ -123,7 +123,9 @@ def _run_loop(
     if decision.choice.implementation == "scan":
         carry, outputs = reference.scan(steps[0], carries[0], inputs[0], real, context, reverse[0])
         return [carry], Outputs([outputs.y], [outputs.state])
-    carry, outputs = engine.scan(steps, carries, inputs, real, context, reverse, decision.kernel)
+    carry, outputs = engine.scan(
+        steps, carries, inputs, real, context, reverse, decision.kernel, decision.time_major
+    )
     if options.concatenate:
         ys = [jax.tree.map(_concatenated_tracks, outputs.y)]
     else:

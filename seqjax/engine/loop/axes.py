@@ -1,4 +1,4 @@
-"""Finds the axes along which a step does independent work, such as heads or channels.
+"""Finds the axes along which a step does independent work, such as rows, heads or channels.
 
 Axes that an equation lines up belong to one *class*. If no equation mixes the places along a class, then the
 step is several smaller steps side by side, and each can run on its own core and stay in its cache.
@@ -10,12 +10,16 @@ from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from seqjax.engine.internals import Atom, Equation, Literal, Var
+from seqjax.engine.loop import custom_calls
+from seqjax.engine.loop.custom_calls import Part
+from seqjax.engine.loop.finalize import CUSTOM_CALLS
+from seqjax.engine.loop.links import Axis, Link, links_of, shape_of
+from seqjax.engine.loop.step import flat
 from seqjax.engine.tracing import jaxprs
+from seqjax.engine.tracing.fingerprints import RULE_DEPTH
 
-Axis = tuple[Atom, int]
-Link = tuple[Axis, Axis]
-KEEPS_SUMS = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "neg", "reduce_sum", "pad", "slice")
-REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_or", "reduce_and")
+KEEPS_SUMS = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "neg", "reduce_sum", "slice", "split")
+ADDS = ("add", "add_any", "sub", "concatenate")
 
 
 class AxisClass(NamedTuple):
@@ -24,118 +28,143 @@ class AxisClass(NamedTuple):
     axes: the axis of each variable that has one in the class.
     sums: the values that are sums over it. Each part of the class gives one term of those.
     divisor: into how many equal parts it can be cut at most.
+    mixers: the equations whose work on one part needs another. Without any, the class is independent.
     """
 
     axes: dict[Var, int]
     sums: set[Var]
     divisor: int
+    mixers: list[Equation]
 
 
-def independent_class(
-    eqns: Sequence[Equation], seed: Axis, same: Iterable[tuple[Var, Atom]], pointwise: Container[str]
-) -> AxisClass | None:
-    """The class of the `seed` axis, unless an equation mixes it.
+class Classes:
+    """The classes of the axes of some equations.
 
     Args:
         same: pairs of values that must have the same axis, as the carry before and after a step must.
         pointwise: the names of the pointwise primitives.
+        depth: to which order the derivatives of custom calls must keep an axis apart too.
     """
-    by_equation = [_links(eqn, pointwise) for eqn in eqns]
-    neighbours = collections.defaultdict(list)
-    ties = (((a, axis), (b, axis)) for a, b in same for axis in range(len(_shape(a))))
-    for first, second in [*ties, *(link for links in by_equation for link in links)]:
-        if not isinstance(first[0], Literal) and not isinstance(second[0], Literal):
-            neighbours[first].append(second)
-            neighbours[second].append(first)
-    members = [seed]
-    found = set(members)
-    for member in members:
-        members += [axis for axis in dict.fromkeys(neighbours[member]) if axis not in found]
-        found.update(neighbours[member])
-    axes = dict(members)
-    if len(axes) < len(members):  # a value has two of its axes in the class, as a square matrix may
-        return None
 
-    sums: set[Var] = set()
-    for eqn, links in zip(eqns, by_equation, strict=True):
-        own = [(var, axes[var]) for var in jaxprs.variables([*eqn.invars, *eqn.outvars]) if var in axes]
-        linked = {end for link in links for end in link if not isinstance(end[0], Literal)}
-        if any(axis not in linked for axis in own):
-            return None
-        is_summed = bool(own) and eqn.outvars[0] not in axes
-        if is_summed and eqn.primitive.name not in ("reduce_sum", "dot_general"):
-            return None
-        terms = [not isinstance(atom, Literal) and atom in sums for atom in eqn.invars]
-        if any(terms) and (own or not _keeps_sums(eqn, terms)):
-            return None
-        if is_summed or any(terms):
-            sums.update(eqn.outvars)
-    return AxisClass(axes, sums, math.gcd(*(_shape(var)[axis] for var, axis in members)))
+    def __init__(
+        self,
+        eqns: Sequence[Equation],
+        same: Iterable[tuple[Atom, Atom]],
+        pointwise: Container[str],
+        depth: int = RULE_DEPTH,
+    ) -> None:
+        self._eqns = eqns
+        self._makers = {var: eqn for eqn in eqns for var in eqn.outvars}
+        self._neighbours: dict[Axis, list[Axis]] = collections.defaultdict(list)
+        by_equation = [
+            _links_of_call(eqn, pointwise, depth) if eqn.primitive.name in CUSTOM_CALLS else links_of(eqn, pointwise)
+            for eqn in eqns
+        ]
+        self._linked = [
+            {end for link in links for end in link if not isinstance(end[0], Literal)} for links in by_equation
+        ]
+        ties = (((a, axis), (b, axis)) for a, b in same for axis in range(len(shape_of(a))))
+        for first, second in [*ties, *flat(by_equation)]:
+            if not isinstance(first[0], Literal) and not isinstance(second[0], Literal):
+                self._neighbours[first].append(second)
+                self._neighbours[second].append(first)
 
+    def of(self, *seeds: Axis) -> AxisClass | None:
+        """The class of these axes. None if a value has two of its axes in it, as a square matrix may."""
+        members = list(dict.fromkeys(seeds))
+        found = set(members)
+        for member in members:
+            members += [axis for axis in dict.fromkeys(self._neighbours[member]) if axis not in found]
+            found.update(self._neighbours[member])
+        axes = dict(members)
+        if len(axes) < len(members):
+            return None
 
-def _shape(atom: Atom) -> tuple[int, ...]:
-    return atom.aval.shape
+        sums: set[Var] = set()
+        mixers = []
+        for eqn, linked in zip(self._eqns, self._linked, strict=True):
+            own = [(var, axes[var]) for var in jaxprs.variables([*eqn.invars, *eqn.outvars]) if var in axes]
+            terms = [not isinstance(atom, Literal) and atom in sums for atom in eqn.invars]
+            is_summed = bool(own) and axes.keys().isdisjoint(eqn.outvars)
+            if (
+                not linked.issuperset(own)
+                or (is_summed and not self._adds_up(eqn))
+                or (any(terms) and (own or not _keeps_sums(eqn, terms)))
+            ):
+                mixers.append(eqn)
+            elif is_summed or any(terms):
+                sums.update(eqn.outvars)
+        return AxisClass(axes, sums, math.gcd(*(shape_of(var)[axis] for var, axis in members)), mixers)
+
+    def is_zero(self, atom: Atom) -> bool:
+        if isinstance(atom, Literal):
+            return not shape_of(atom) and atom.val == 0
+        maker = self._makers.get(atom)
+        is_spread = maker is not None and maker.primitive.name in ("broadcast_in_dim", "pvary")
+        return maker is not None and is_spread and self.is_zero(maker.invars[0])
+
+    def _adds_up(self, eqn: Equation) -> bool:
+        if eqn.primitive.name == "scatter-add":
+            return self.is_zero(eqn.invars[0])
+        return eqn.primitive.name in ("reduce_sum", "dot_general")
 
 
 def _keeps_sums(eqn: Equation, terms: Sequence[bool]) -> bool:
     """Whether applying the equation to each term of its marked operands gives the terms of its result."""
     name = eqn.primitive.name
-    if name in ("add", "add_any", "sub", "concatenate"):
+    if name in ADDS:
         return all(terms)
     if name == "pad":
         return isinstance(eqn.invars[1], Literal) and eqn.invars[1].val == 0
+    if name == "div":
+        return not terms[1] and eqn.outvars[0].aval.dtype.kind not in "iu"  # type: ignore[attr-defined]
     return name in KEEPS_SUMS or (name in ("mul", "dot_general") and not all(terms))
 
 
-def _links(eqn: Equation, pointwise: Container[str]) -> list[Link]:
-    """The pairs of axes that the equation lines up. It mixes any axis that is in no pair."""
-    name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0]
-    out_shape = _shape(out)
-    if name == "optimization_barrier":
+class Call:
+    """The classes within a custom call, whose rules may mix an axis that its function does not."""
+
+    def __init__(self, eqn: Equation, pointwise: Container[str], depth: int = RULE_DEPTH) -> None:
+        self.parts = custom_calls.parts_of(eqn, with_derivatives=depth > 0)
+        same = flat([*_inputs(part), *_outputs(part)] for part in self.parts)
+        self._classes = Classes(flat(part.step.eqns for part in self.parts), same, pointwise, depth - 1)
+
+    def independent(self, *seeds: Axis) -> AxisClass | None:
+        found = self._classes.of(*seeds)
+        if found is None or found.mixers:
+            return None
+        return found if all(self._can_divide(part, found) for part in self.parts) else None
+
+    def _can_divide(self, part: Part, found: AxisClass) -> bool:
+        """An operand that all places share gets the sum of their cotangents. Nothing else may be a sum."""
+        if not found.axes.keys().isdisjoint(part.step.constants):
+            return False
+        if not part.is_transposed:
+            return found.sums.isdisjoint(jaxprs.variables(part.step.outputs.ys))
+        placed = found.sums | found.axes.keys()
+        return all(
+            self._classes.is_zero(y) or (not isinstance(y, Literal) and y in placed) for y in part.step.outputs.ys
+        )
+
+
+def _inputs(part: Part) -> Iterable[tuple[Atom, Atom]]:
+    return zip(part.step.inputs.xs, part.inputs, strict=True)
+
+
+def _outputs(part: Part) -> Iterable[tuple[Atom, Atom]]:
+    return zip(part.step.outputs.ys, part.outputs, strict=True)
+
+
+def _links_of_call(eqn: Equation, pointwise: Container[str], depth: int) -> list[Link]:
+    if eqn.params.get("symbolic_zeros") or not any(map(shape_of, eqn.outvars)):
         return []
-    if name in pointwise:
-        return [link for atom in eqn.invars for link in _unchanged(atom, out)] + _unchanged(out, out)
-    if name == "iota":
-        return [((out, i), (out, i)) for i in range(len(out_shape)) if i != params["dimension"]]
-    x = eqn.invars[0]
-    if name == "broadcast_in_dim":
-        kept = [(i, j) for i, j in enumerate(params["broadcast_dimensions"]) if _shape(x)[i] == out_shape[j]]
-        return [((x, i), (out, j)) for i, j in kept] + _unchanged(out, out)
-    if (
-        name in ("reshape", "squeeze")
-        and params.get("new_sizes" if name == "squeeze" else "dimensions") is None
-    ):
-        starts = _leading_axes(out_shape)
-        return [((x, i), (out, starts[n])) for n, i in _leading_axes(_shape(x)).items() if n in starts]
-    if name == "transpose":
-        return [((x, i), (out, j)) for j, i in enumerate(params["permutation"])]
-    if name in ("slice", "split", "concatenate"):
-        return [link for a in eqn.invars for b in eqn.outvars for link in _unchanged(a, b)]
-    if name == "pad":
-        return [((x, i), (out, i)) for i, padding in enumerate(params["padding_config"]) if not any(padding)]
-    if name in REDUCTIONS:
-        remaining = [i for i in range(len(_shape(x))) if i not in params["axes"]]
-        return [((x, i), (out, j)) for j, i in enumerate(remaining)] + _unchanged(x, x)
-    if name == "dot_general":
-        return _links_of_product(eqn)
-    return []
-
-
-def _unchanged(a: Atom, b: Atom) -> list[Link]:
-    return [((a, i), (b, i)) for i, size in enumerate(_shape(a)) if size == _shape(b)[i]]
-
-
-def _leading_axes(shape: Sequence[int]) -> dict[int, int]:
-    """Each axis by how many elements the axes before it span. Heads lead in `[heads * size]` too."""
-    return {math.prod(shape[:axis]): axis for axis, size in enumerate(shape) if size > 1}
-
-
-def _links_of_product(dot: Equation) -> list[Link]:
-    (left, right), out = dot.invars, dot.outvars[0]
-    contracted, batch = dot.params["dimension_numbers"]
-    links: list[Link] = [((left, i), (right, j)) for i, j in zip(*contracted, strict=True)]
-    free: list[Axis] = []
-    for operand, summed, paired in zip(dot.invars, contracted, batch, strict=True):
-        links += [((operand, i), (out, j)) for j, i in enumerate(paired)]
-        free += [(operand, i) for i in range(len(_shape(operand))) if i not in (*summed, *paired)]
-    return links + [(axis, (out, len(batch[0]) + j)) for j, axis in enumerate(free)]
+    try:
+        call = Call(eqn, pointwise, depth)
+    except Exception:  # a rule may raise anything to forbid differentiation
+        return []
+    atoms = jaxprs.variables([*eqn.invars, *eqn.outvars])
+    links: list[Link] = []
+    for seed in ((var, axis) for var in eqn.outvars for axis in range(len(shape_of(var)))):
+        if (found := call.independent(seed)) is not None:
+            links += [(seed, (var, found.axes[var])) for var in atoms if var in found.axes]
+    return links

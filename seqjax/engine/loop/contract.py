@@ -43,6 +43,8 @@ class Loop:
         kernel: when to run the device's kernel, where it can serve the step.
         residuals: how many of the last ys are read only by loops with this mask, and so need no zeros.
         may_replay: whether its derivative may replay it, which pays only on a kernel that holds blocks.
+        time_major: whether the xs were transposed from `[T, B, ...]`, and the ys will be. The axes stay as
+            above, but a kernel that transposes them back lets XLA drop both copies.
     """
 
     step: Step
@@ -52,6 +54,7 @@ class Loop:
     residuals: int = 0
     may_replay: bool = False
     replay: Replay | None = None
+    time_major: bool = False
 
     @property
     def tracks(self) -> int:

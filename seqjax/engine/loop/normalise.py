@@ -41,8 +41,8 @@ def normalise(step: Step) -> Step:
             return internals.called_jaxpr(eqn)
         if name == "scan" and _is_short(eqn):
             return traced_rule(_unrolled, eqn)
-        if name == "concatenate" and not all(aval.size for aval in jaxprs.avals(eqn.invars)):
-            return traced_rule(_without_empty_parts, eqn) if jaxprs.avals(eqn.outvars)[0].size else None
+        if name in WITHOUT_EMPTY_OPERANDS and not all(aval.size for aval in jaxprs.avals(eqn.invars)):
+            return traced_rule(WITHOUT_EMPTY_OPERANDS[name], eqn) if jaxprs.avals(eqn.outvars)[0].size else None
         if name in COMBINERS and name != "cumsum":  # JAX's own derivative of these is many times as long
             return traced_rule(cumulative, eqn)
         if name == "cond" and eqn.params.get("branches_platforms"):
@@ -93,6 +93,18 @@ def _unrolled(scan: Equation, *args: Array) -> list[Array]:
 
 def _without_empty_parts(concatenate: Equation, *parts: Array) -> list[Array]:
     return [jax.lax.concatenate([part for part in parts if part.size], concatenate.params["dimension"])]
+
+
+def _empty_sum(eqn: Equation, *_: Array) -> list[Array]:
+    (aval,) = jaxprs.avals(eqn.outvars)
+    return [internals.vary(jnp.zeros(aval.shape, aval.dtype), internals.varying_axes([aval]))]
+
+
+WITHOUT_EMPTY_OPERANDS: dict[str, Callable[..., list[Array]]] = {
+    "concatenate": _without_empty_parts,
+    "dot_general": _empty_sum,
+    "reduce_sum": _empty_sum,
+}
 
 
 def cumulative(eqn: Equation, x: Array) -> list[Array]:

@@ -151,7 +151,7 @@ def partition(step: Step, serves: Callable[[Equation], bool], holds: Callable[[A
     inside = jaxprs.made_by(step.eqns) - late | set(step.inputs.carry)
     after_eqns, read_after = jaxprs.needed(step.eqns, outer_ys, inside)
     handed_on = [var for var in read_after if var in inside and var not in early and var not in inner_ys]
-    loop_outputs = Outputs(step.outputs.carry, [*inner_ys, *handed_on], [])
+    loop_outputs = step.outputs._replace(ys=[*inner_ys, *handed_on])
     loop_eqns, read_in_loop = jaxprs.needed(step.eqns, flat(loop_outputs), early)
     precomputed = [var for var in jaxprs.variables([*read_in_loop, *read_after]) if var in early]
 
@@ -171,7 +171,7 @@ def partition(step: Step, serves: Callable[[Equation], bool], holds: Callable[[A
 def _split_counters(
     step: Step, serves: Callable[[Equation], bool], holds: Callable[[Aval], bool]
 ) -> tuple[Step, Step]:
-    """The counters, if the back end cannot run them itself, and the rest, which reads them as xs."""
+    """The counters, if the back end cannot run all that follows from them alone, and the rest, which reads them as xs."""
     updates: dict[Var, Atom] = dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
     state = {var for var in updates if jnp.issubdtype(var.aval.dtype, jnp.inexact)}  # type: ignore[attr-defined]
     while True:
@@ -182,9 +182,8 @@ def _split_counters(
         state |= reached
 
     counting = [var for var in updates if var not in state]
-    eqns, _ = jaxprs.needed(step.eqns, [updates[var] for var in counting])
-    waits = jaxprs.dependents(eqns, counting)
-    is_served = all(serves(eqn) for eqn in eqns if not waits.isdisjoint(eqn.outvars))
+    waits = jaxprs.dependents(step.eqns, counting) - affected
+    is_served = all(serves(eqn) for eqn in step.eqns if not waits.isdisjoint(eqn.outvars))
     if is_served and all(holds(var.aval) for var in counting):
         counting = []
     kept = [var for var in updates if var not in counting]

@@ -67,6 +67,11 @@ def close(fun: Callable[..., PyTree], *avals: PyTree) -> Closure:
     """Traces `fun` on pytrees of array types."""
     # JAX caches traces by function, which would miss a change in what `fun` closes over.
     closed, shapes = jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*avals)
+    return closure_of(closed, jax.tree.structure(shapes))
+
+
+def closure_of(closed: Any, out_tree: jax.tree_util.PyTreeDef) -> Closure:
+    """From a closed jaxpr, and the structure of its results."""
     jaxpr, values = lift_values(closed)
     key = fingerprint(jaxpr)
-    return Closure(values, Code(jaxpr, jax.tree.structure(shapes), key, hash(key)))
+    return Closure(values, Code(jaxpr, out_tree, key, hash(key)))

@@ -11,19 +11,47 @@ from seqjax.engine.internals import Equation
 from seqjax.engine.tracing.jaxprs import avals, call_closed
 
 CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
+Function = Callable[..., list[Any]]  # of flat arguments
+
+
+def perturbable(eqn: Equation) -> list[int]:
+    """The places of the floating arguments, which follow those that the function closes over."""
+    types = avals(eqn.invars)
+    return [index for index in range(eqn.params["num_consts"], len(types)) if is_floating(types[index])]
+
+
+def _of_perturbable(eqn: Equation, args: Sequence[Any]) -> Function:
+    def of_chosen(*values: Any) -> list[Any]:
+        replaced = dict(enumerate(args)) | dict(zip(perturbable(eqn), values, strict=True))
+        return list(internals.bind(eqn, [*replaced.values()]))
+
+    return of_chosen
 
 
 def _pull_back(eqn: Equation, args: Sequence[Any]) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """The floating results of the equation, and their VJP by its floating arguments."""
-    first = eqn.params["num_consts"]
-    chosen = [i for i in range(first, len(args)) if _is_floating(args[i])]
+    function = _of_perturbable(eqn, args)
+    return jax.vjp(lambda *values: [*filter(is_floating, function(*values))], *(args[i] for i in perturbable(eqn)))
 
-    def of_chosen(*values: Any) -> list[Any]:
-        replaced = dict(enumerate(args)) | dict(zip(chosen, values, strict=True))
-        results = internals.bind(eqn, [*replaced.values()])
-        return [result for result in results if _is_floating(result)]
 
-    return jax.vjp(of_chosen, *(args[i] for i in chosen))
+def traced_jvp(eqn: Equation) -> Any:
+    """The rule of a `custom_jvp_call`, from its arguments and their tangents to its results and theirs."""
+
+    def jvp(args: Sequence[Any], tangents: list[Any]) -> list[Any]:
+        results, pushed = jax.jvp(_of_perturbable(eqn, args), [args[i] for i in perturbable(eqn)], tangents)
+        return [*results, *filter(is_floating, pushed)]
+
+    types = avals(eqn.invars)
+    return jax.make_jaxpr(jvp)(types, [types[index] for index in perturbable(eqn)])
+
+
+def traced_forward(eqn: Equation) -> Any:
+    """The results of the forward rule of a `custom_vjp_call`, which may differ from its function's."""
+
+    def forward(*args: Any) -> Any:
+        return jax.vjp(_of_perturbable(eqn, args), *(args[index] for index in perturbable(eqn)))[0]
+
+    return jax.make_jaxpr(forward)(*avals(eqn.invars))
 
 
 def traced_vjp(eqn: Equation) -> Any:
@@ -35,7 +63,7 @@ def traced_vjp(eqn: Equation) -> Any:
     def forward_and_backward(args: Sequence[Any], cotangents: list[Any]) -> Any:
         return _pull_back(eqn, args)[1](cotangents)
 
-    results = [aval for aval in avals(eqn.outvars) if _is_floating(aval)]
+    results = [aval for aval in avals(eqn.outvars) if is_floating(aval)]
     return jax.make_jaxpr(forward_and_backward)(avals(eqn.invars), results)
 
 
@@ -48,30 +76,32 @@ def with_frozen_rule(eqn: Equation) -> Equation:
     if eqn.params["num_consts"]:  # what the function closes over has no place in a rule
         return eqn
     try:
-        rule = traced_vjp(eqn)
-        results = jax.make_jaxpr(lambda *args: jax.vjp(lambda *a: internals.bind(eqn, a), *args)[0])(
-            *avals(eqn.invars)
-        )
+        parts = eqn.params["call_jaxpr"], traced_forward(eqn), traced_vjp(eqn)
     except Exception:  # a rule may raise to forbid differentiation, which must not stop the forward pass
         return eqn
-    body, is_floating = eqn.params["call_jaxpr"], [_is_floating(aval) for aval in avals(eqn.invars)]
-
-    def forward(*args: Any) -> tuple[list[Any], Sequence[Any]]:
-        """Its results are those of the forward rule, which may differ from the function's."""
-        return call_closed(results, args), args
-
-    def backward(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        found = iter(call_closed(rule, [*args, *filter(_is_floating, cotangents)]))
-        return tuple(next(found) if flag else None for flag in is_floating)
-
-    frozen: Any = jax.custom_vjp(lambda *args: call_closed(body, args))
-    frozen.defvjp(forward, backward)
+    frozen = with_vjp(eqn, *map(_as_function, parts))
     with eqn.ctx.manager:
         (call,) = jax.make_jaxpr(frozen)(*avals(eqn.invars)).jaxpr.eqns
     return eqn.replace(params=call.params) if not call.params["num_consts"] else eqn
 
 
-def _is_floating(a: Any) -> bool:
+def _as_function(closed: Any) -> Function:
+    return lambda *args: call_closed(closed, args)
+
+
+def with_vjp(eqn: Equation, body: Function, forward: Function, vjp: Function) -> Function:
+    """A `custom_vjp` with the arguments of `eqn`, from functions like `traced_forward` and `traced_vjp`."""
+
+    def backward(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        found = dict(zip(perturbable(eqn), vjp(*args, *filter(is_floating, cotangents)), strict=True))
+        return tuple(map(found.get, range(len(args))))
+
+    function: Any = jax.custom_vjp(body)
+    function.defvjp(lambda *args: (forward(*args), args), backward)
+    return function
+
+
+def is_floating(a: Any) -> bool:
     return jnp.issubdtype(a.dtype, jnp.inexact)
 
 

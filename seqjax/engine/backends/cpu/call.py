@@ -77,7 +77,13 @@ def _compiled(program: Program, residuals: int, target: Target) -> str:
 
 def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
     memory, (rows, steps, _), tracks = Memory(program), mask.shape, loop.tracks
-    division = settings.divide_work(program, memory, (rows, steps, tracks), loop.ragged)
+    division = settings.divide_work(program, memory, (rows, steps, tracks), loop.ragged, loop.time_major)
+    tokens = (steps, rows) if loop.time_major else (rows, steps)
+
+    def as_stored(by_token: Array) -> Array:
+        return by_token.swapaxes(0, 1) if loop.time_major else by_token
+
+    operands = operands._replace(xs=[as_stored(x) for x in operands.xs])
     vectors = [
         jnp.asarray(a, buffer.dtype).reshape(*a.shape[: a.ndim - aval.ndim], buffer.size)
         for a, aval, buffer in zip(
@@ -87,7 +93,7 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
     totals = program.main.totals
     results = [
         *(((rows, tracks, buffer.size), buffer.dtype) for buffer in program.main.carry),
-        *(((rows, steps, tracks, buffer.size), buffer.dtype) for buffer in program.ys),
+        *(((*tokens, tracks, buffer.size), buffer.dtype) for buffer in program.ys),
         *(((division.parts, tracks, total.height, padded(total.width)), total.dtype) for total in totals),
         ((tracks, memory.packed_size), np.float32),
         ((workspace_count(division, tracks), memory.regions(division, steps).end // 4), np.float32),
@@ -97,22 +103,29 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
     call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(*result) for result in results])
     numbers = np.array([*division, *(-1 if reverse else 1 for reverse in loop.reverse)], np.int32)
     varying = internals.varying_axes([jax.typeof(mask)])
-    args = [internals.vary(a, varying) for a in (numbers, mask, _longest_first(mask, loop.ragged), *vectors)]
+    order = _longest_first(mask) if loop.ragged else _neighbours_together(mask, division.parts)
+    args = [internals.vary(a, varying) for a in (numbers, as_stored(mask), order, *vectors)]
     carry, ys, by_part = regroup(call(*args), loop.step.outputs)
 
     sums = [
         batching.sum_over(parts, 0)[..., : total.width] for parts, total in zip(by_part, totals, strict=True)
     ]
-    leading = [(rows, tracks), (rows, steps, tracks), (tracks,)]
-    return Outputs(*map(_restore_types, (carry, ys, sums), leading, loop.step.outputs))
+    leading = [(rows, tracks), (*tokens, tracks), (tracks,)]
+    outputs = Outputs(*map(_restore_types, (carry, ys, sums), leading, loop.step.outputs))
+    return outputs._replace(ys=[as_stored(y) for y in outputs.ys])
 
 
-def _longest_first(mask: Array, ragged: bool) -> Array:
+def _longest_first(mask: Array) -> Array:
     """For each track of the mask, the rows from the most real steps to the fewest."""
-    rows, _, tracks = mask.shape
-    if not ragged:
-        return jax.lax.broadcasted_iota(jnp.int32, (tracks, rows), 1)
     return jnp.argsort(-mask.sum(1, dtype=jnp.int32).T).astype(jnp.int32)
+
+
+def _neighbours_together(mask: Array, parts: int) -> np.ndarray:
+    """An order that deals each part one range of rows, so that no two threads write to one cache line."""
+    rows, _, tracks = mask.shape
+    rounds, places = np.divmod(np.arange(rows), parts)
+    owners = np.where(rounds % 2, parts - 1 - places, places)  # back and forth, as the kernel deals
+    return np.tile(np.argsort(np.argsort(owners, kind="stable")).astype(np.int32), (tracks, 1))
 
 
 def _restore_types(arrays: Sequence[Array], leading: tuple[int, ...], atoms: Sequence[Atom]) -> list[Array]:

@@ -25,7 +25,9 @@ def useful_threads(program: Program, rows: int, steps: int, tracks: int) -> int:
     return max(1, min(thread_count(), int(cycles // CYCLES_FOR_A_THREAD)))
 
 
-def divide_work(program: Program, memory: Memory, shape: tuple[int, int, int], ragged: bool) -> Settings[int]:
+def divide_work(
+    program: Program, memory: Memory, shape: tuple[int, int, int], ragged: bool, time_major: bool = False
+) -> Settings[int]:
     """For a call of this `shape`: its rows, steps and tracks."""
     (rows, steps, tracks), layout, weights = shape, program.layout, recurrent_weights(program)
     threads = useful_threads(program, rows, steps, tracks)
@@ -69,4 +71,5 @@ def divide_work(program: Program, memory: Memory, shape: tuple[int, int, int], r
         slots=min(slots, tile_rows * steps),
         in_place=int(steps <= 10 and rows * steps <= 128),
         ragged=int(ragged),
+        time_major=int(time_major),
     )

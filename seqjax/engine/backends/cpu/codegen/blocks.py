@@ -21,7 +21,7 @@ class Blocks:
     """Attributes, all known only when the kernel runs:
 
     rows, counts: each row of the tile, as its index in the batch, and its number of real steps.
-    slot_rows, slot_tokens: each slot's row, and its index `row * steps + t`, or `NO_TOKEN` in an idle lane.
+    slot_rows, slot_tokens: each slot's row, and its token, or `NO_TOKEN` in an idle lane.
     starts, running: for each step of the block, its first slot, and how many rows take part.
     """
 
@@ -47,7 +47,7 @@ class Blocks:
                 count, positions = code.variable(0), self._positions + j * frame.steps
                 with code.range(0, frame.steps) as t:
                     positions[count.get()] = t.cast("trunc", "i32")
-                    count.add(frame.mask.at(row * frame.steps + t).load().differs(0).cast("zext", INT))
+                    count.add(frame.mask.at(frame.token(row, t)).load().differs(0).cast("zext", INT))
                 shortest.set(shortest.get().at_most(count.get()))
             self.counts[j] = shortest.get()
         return self.counts[0]
@@ -90,9 +90,9 @@ class Blocks:
 
     def _list_dense_vector(self, slot: Value, step: Value, size: Value) -> None:
         """Interleaved rows have their context with them, and so need no `slot_rows`."""
-        lanes, steps = self._layout.lanes, self._frame.steps
-        time = self._backward.select(steps - 1 - step, step)
-        tokens = self.rows.load(lanes) * steps.splat(lanes) + time.splat(lanes)
+        lanes, frame = self._layout.lanes, self._frame
+        time = self._backward.select(frame.steps - 1 - step, step)
+        tokens = self.rows.load(lanes) * frame.row_stride.splat(lanes) + (time * frame.time_stride).splat(lanes)
         is_row = self.code.constants(INT, range(lanes)) < size.splat(lanes)
         (self.slot_tokens + slot).store(is_row.select(tokens, NO_TOKEN))
 
@@ -104,4 +104,4 @@ class Blocks:
         time = self.code.variable(self._backward.select(self.counts[j] - 1 - step, step))
         with self.code.when(frame.settings.ragged.differs(0)):
             time.set(self._positions[j * frame.steps + time.get()].cast("sext", INT))
-        return self.rows[j] * frame.steps + time.get()
+        return frame.token(self.rows[j], time.get())

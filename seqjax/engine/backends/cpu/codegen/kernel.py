@@ -106,7 +106,8 @@ class _Part:
         self.multiplier = gemm.Multiplier(target, paired, workspace.start, frame.settings.members)
         starts = [frame.total(index) for index in range(len(program.main.totals))]
         self.totals = Totals(program, starts, workspace, self.blocks, self.multiplier)
-        self.steps_ahead = (code.value(PREFETCHED_SLOTS) // frame.settings.tile_rows).at_least(1)
+        steps_ahead = (code.value(PREFETCHED_SLOTS) // frame.settings.tile_rows).at_least(1)
+        self.tokens_ahead = steps_ahead * frame.time_stride
 
     def emit(self, zeroed: int) -> None:
         code, frame = self.code, self.frame
@@ -141,8 +142,8 @@ class _Part:
             )
         with (
             code.when(self.blocks.counts[j] < steps),
-            code.range(row * steps, (row + 1) * steps) as token,
-            code.when(self.frame.mask.at(token).load().equals(0)),
+            code.range(0, steps) as time,
+            code.when(self.frame.mask.at(token := self.frame.token(row, time)).load().equals(0)),
         ):
             for y in self.program.ys[:zeroed]:
                 start = self.externals[y].at(token)
@@ -215,6 +216,7 @@ class _Part:
         code, pairs, lanes = self.code, staging.copied(nest) or [], self.program.layout.lanes
         steps, size = span.slots // lanes, pairs[0][0].size
         is_dense = self.frame.settings.ragged.equals(0) & (steps * size >= staging.SQUARE)
+        is_dense &= self.frame.time_stride.equals(1)
         for outer, _ in pairs:
             is_dense &= self.externals[outer].stride.equals(size)
         with code.when(is_dense):
@@ -272,5 +274,5 @@ class _Part:
             return Place(rows.start)
         if buffer.group == "context":
             return Place(rows.at(self.blocks.slot_rows[slot]))
-        ahead = rows.stride * direction * self.steps_ahead if buffer.size > 1 else None
+        ahead = rows.stride * direction * self.tokens_ahead if buffer.size > 1 else None
         return Place(rows.at(self.blocks.slot_tokens[slot]), ahead=ahead)

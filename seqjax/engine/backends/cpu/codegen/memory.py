@@ -2,11 +2,13 @@
 
 With B rows, T steps, G tracks, P parts a track and W workspaces:
 
-    operands   settings int32 [7 + G]: the fields of `Settings`, then each track's direction, 1 or -1
+    operands   settings int32 [8 + G]: the fields of `Settings`, then each track's direction, 1 or -1
                mask bool [B, T, G or 1];  order int32 [G or 1, B]: the rows from the longest to the shortest
                shared [G, n];  context and carry [B, G, n];  xs [B, T, G or 1, n]
     results    carry [B, G, n];  ys [B, T, G, n];  totals [P, G, height, padded width]
                packed weights float32 [G, n];  workspaces float32 [W, n]
+
+In a time-major call the mask, the xs and the ys begin `[T, B]`. A *token* is an index into those two axes.
 """
 
 import itertools
@@ -42,6 +44,7 @@ class Settings(NamedTuple, Generic[Number]):
     slots: Number  # how many steps of those rows make a block
     in_place: Number  # 1 to read the weights without packing them
     ragged: Number  # 1 if the mask must be read
+    time_major: Number  # 1 or 0
 
 
 class Regions(NamedTuple, Generic[Number]):
@@ -176,9 +179,14 @@ class Frame:
         settings = array_at(frame, "args", SETTINGS, "i32").data
         self.direction = settings[self.track + len(self.settings)].cast("sext", INT)
         mask = array_at(frame, "args", MASK, "i8")
-        self.rows, self.steps = mask.dims[0], mask.dims[1]
+        is_time_major, (outer, inner) = self.settings.time_major.differs(0), (mask.dims[0], mask.dims[1])
+        self.rows, self.steps = is_time_major.select(inner, outer), is_time_major.select(outer, inner)
+        self.row_stride, self.time_stride = is_time_major.select(1, inner), is_time_major.select(inner, 1)
         self.mask = self._by_track(mask, 2, 1)
         self.order = array_at(frame, "args", ORDER, "i32").data + self._track_among(mask.dims[2]) * self.rows
+
+    def token(self, row: Value, time: Value) -> Value:
+        return row * self.row_stride + time * self.time_stride
 
     def _track_among(self, tracks: Value) -> Value:
         """This track's index in an array that has all tracks, or one for all."""
