@@ -11,7 +11,7 @@ from jax._src import config, core, source_info_util, util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params, mapped_aval
 from jax.extend.core import JaxprEqn as Equation
 from jax.interpreters import ad, batching, mlir
-from jax.interpreters import partial_eval as pe
+from jax._src.interpreters import partial_eval as pe
 
 __all__ = ["ClosedJaxpr", "Equation", "Jaxpr", "Literal", "Primitive", "Var", "jaxprs_in_params"]
 
@@ -57,6 +57,12 @@ def with_equations(jaxpr: Any, eqns: Sequence[Equation]) -> Any:
     if isinstance(jaxpr, Jaxpr):  # from jax 0.11, a closed one is too
         return jaxpr.replace(eqns=list(eqns))
     return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
+
+
+def without_dead_code(closed: Any) -> Any:
+    """A closed jaxpr less what its results do not need, such as the unread ys of a scan."""
+    jaxpr = pe.convert_constvars_jaxpr(closed.jaxpr)
+    return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def is_same_type(a: Aval, b: Aval) -> bool:

@@ -67,15 +67,16 @@ def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
 
 
 class _Program(NamedTuple):
-    """A rewritten call. The tracers among the `leaves` of its result stand for the outputs of `closed`."""
+    """A rewritten call. The tracers among the `leaves` of its result stand for the outputs of `jaxpr`."""
 
-    closed: Any
+    jaxpr: Any
+    operands: list[Any]
     findings: list[Finding]
     leaves: list[Any]
     structure: jax.tree_util.PyTreeDef
 
     def run(self) -> PyTree:
-        results = iter(jaxprs.call_closed(self.closed, []))
+        results = iter(jaxprs.call_closed(self.jaxpr, self.operands))
         return self.structure.unflatten(next(results) if internals.is_tracer(a) else a for a in self.leaves)
 
 
@@ -88,5 +89,5 @@ def _trace(thunk: Callable[[], PyTree]) -> _Program:
         return [leaf for leaf in jax.tree.leaves(returned) if internals.is_tracer(leaf)]
 
     closed = jax.make_jaxpr(traced_results)()
-    rewritten, findings = rewrite(closed, Target(default_platform(), requested(None)))
-    return _Program(rewritten, findings, *jax.tree.flatten(returned[0]))
+    rewritten, findings = rewrite(internals.without_dead_code(closed), Target(default_platform(), requested(None)))
+    return _Program(rewritten, closed.consts, findings, *jax.tree.flatten(returned[0]))

@@ -5,13 +5,15 @@
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from seqjax.engine import jaxprs
 from seqjax.engine.internals import Atom, Equation, Var
+from seqjax.engine.loop.axes import keeps_sums
 from seqjax.engine.loop.links import SCATTERS
 from seqjax.engine.loop.step import Inputs, Outputs, Step, flat
 
@@ -87,6 +89,27 @@ def without(
     kept = {var: new for var, new in updates_of(step).items() if var not in dropped}
     inputs = step.inputs._replace(carry=[*kept], xs=[*step.inputs.xs, *dropped])
     return step.restricted(inputs, Outputs([*kept.values()], [*step.outputs.ys, *ys], [*totals]))
+
+
+def step_of_sums(step: Step, sinks: Sequence[Sink], is_total: Callable[[Var], bool]) -> Step:
+    """From the first values of sinks that are sums, and xs that are totals over all steps, to their last.
+
+    The last linear work on a term is done once, on its total. Splitting the gradient of concatenated weights at
+    every step, for one, would hide that their total is one matrix product.
+    """
+    eqns = flat(sink.eqns for sink in sinks)
+    totals = dict.fromkeys(jaxprs.variables(flat(sink.operands for sink in sinks)))
+    for eqn in reversed(step.eqns):
+        is_term = [not step.is_shared(atom) for atom in eqn.invars]
+        terms = jaxprs.variables(itertools.compress(eqn.invars, is_term))
+        if totals.keys().isdisjoint(eqn.outvars) or not keeps_sums(eqn, is_term) or not all(map(is_total, terms)):
+            continue
+        eqns.insert(0, eqn)
+        totals = dict.fromkeys([*(var for var in totals if var not in eqn.outvars), *terms])
+    shared = [eqn for eqn in step.eqns if step.is_shared(eqn.outvars[0])]
+    inputs = Inputs(step.inputs.shared, [], [sink.var for sink in sinks], [*totals])
+    outputs = Outputs([sink.new for sink in sinks], [], [])
+    return dataclasses.replace(step, eqns=[*shared, *eqns]).restricted(inputs, outputs)
 
 
 def step_of_sinks(step: Step, sinks: Sequence[Sink]) -> Step:

@@ -79,7 +79,7 @@ class Plan:
 
     whole: the body as a straight line. Its shared operands are the results of `invariant`.
     clocks: what each gains in a step.
-    summed: the sinks that the engine sums. Their operands are the totals of `core`.
+    sums: finishes the sinks that the engine sums. Its xs are the totals of `core`.
     deferred: the step of the sinks that run last. Its xs are the last ys of `core`.
     core: what is left of the body, and `parts` the same in parts.
     levels: how `parts.loop` divides into copies of `row`.
@@ -89,7 +89,7 @@ class Plan:
     invariant: Invariant
     whole: Step
     clocks: dict[Var, Atom]
-    summed: Sequence[Sink]
+    sums: Step
     deferred: Step
     core: Step
     parts: Partition
@@ -129,8 +129,8 @@ def _plan(scan: Scan, target: Target) -> Plan:
     classes = [rows.axis_class for rows in found]
     summed, deferred = _sort_sinks(state, sinks, classes)
     last = carries.step_of_sinks(step, deferred)
-    totals = flat(sink.operands for sink in summed)
-    core = carries.without(step, [sink.var for sink in [*summed, *deferred]], last.inputs.xs, totals)
+    sums = carries.step_of_sums(step, summed, lambda var: not classes or var in classes[-1].sums)
+    core = carries.without(step, [sink.var for sink in [*summed, *deferred]], last.inputs.xs, sums.inputs.xs)
     parts = partition(core, _server(core, classes), _holds)
     _check_stacked(scan, state, core, parts)
 
@@ -141,7 +141,7 @@ def _plan(scan: Scan, target: Target) -> Plan:
     if choice.implementation == "scan":
         raise Unsupported(choice.reason)
     kernel = engine.kernel_for(choice, target.implementation)
-    return Plan(scan, invariant, whole, clocks, summed, last, core, parts, levels, row, choice, kernel)
+    return Plan(scan, invariant, whole, clocks, sums, last, core, parts, levels, row, choice, kernel)
 
 
 def _row_count(levels: Sequence[Level]) -> int:

@@ -1,7 +1,6 @@
 """Carries a plan out, on the operands of its scan."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -29,9 +28,8 @@ def fused_scan(constants: Sequence[Array], *args: Array, plan: Plan, time_major:
     carry, ys, totals = _run_core(plan, values, time_major)
     finals.update(zip(core.inputs.carry, carry, strict=True))
 
-    terms = iter(totals)
-    for sink in plan.summed:
-        finals[sink.var] = sum(itertools.islice(terms, len(sink.operands)), values[sink.var])
+    weights, _, firsts = ([values[var] for var in group] for group in plan.sums.inputs[:3])
+    finals.update(zip(plan.sums.inputs.carry, plan.sums(Inputs(weights, [], firsts, totals)).carry, strict=True))
     ys, handed = ys[: len(whole.outputs.ys)], ys[len(whole.outputs.ys) :]
     finals.update(_run_deferred(plan, values, handed))
     return _results(scan, values | finals, iter(ys))

@@ -89,7 +89,7 @@ class Classes:
             if (
                 not linked.issuperset(own)
                 or (is_summed and not self._adds_up(eqn))
-                or (any(terms) and (own or not _keeps_sums(eqn, terms)))
+                or (any(terms) and (own or not keeps_sums(eqn, terms)))
             ):
                 mixers.append(eqn)
             elif is_summed or any(terms):
@@ -109,7 +109,7 @@ class Classes:
         return eqn.primitive.name in ("reduce_sum", "dot_general")
 
 
-def _keeps_sums(eqn: Equation, terms: Sequence[bool]) -> bool:
+def keeps_sums(eqn: Equation, terms: Sequence[bool]) -> bool:
     """Whether applying the equation to each term of its marked operands gives the terms of its result."""
     name = eqn.primitive.name
     if name in ADDS:

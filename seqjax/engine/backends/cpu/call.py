@@ -85,15 +85,15 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
 
     operands = operands._replace(xs=[as_stored(x) for x in operands.xs])
     vectors = [
-        jnp.asarray(a, buffer.dtype).reshape(*a.shape[: a.ndim - aval.ndim], buffer.size)
+        jnp.asarray(a, buffer.dtype).reshape(*a.shape[: a.ndim - aval.ndim - 1], -1)
         for a, aval, buffer in zip(
             flat(operands), avals(flat(loop.inputs)), flat(program.operands), strict=True
         )
     ]
     totals = program.main.totals
     results = [
-        *(((rows, tracks, buffer.size), buffer.dtype) for buffer in program.main.carry),
-        *(((*tokens, tracks, buffer.size), buffer.dtype) for buffer in program.ys),
+        *(((rows, tracks * buffer.size), buffer.dtype) for buffer in program.main.carry),
+        *(((*tokens, tracks * buffer.size), buffer.dtype) for buffer in program.ys),
         *(((division.parts, tracks, total.height, padded(total.width)), total.dtype) for total in totals),
         ((tracks, memory.packed_size), np.float32),
         ((workspace_count(division, tracks), memory.regions(division, steps).end // 4), np.float32),

@@ -4,10 +4,11 @@ With B rows, T steps, G tracks, P parts a track and W workspaces:
 
     operands   settings int32 [8 + G]: the fields of `Settings`, then each track's direction, 1 or -1
                mask bool [B, T, G or 1];  order int32 [G or 1, B]: the rows from the longest to the shortest
-               shared [G, n];  context and carry [B, G, n];  xs [B, T, G or 1, n]
-    results    carry [B, G, n];  ys [B, T, G, n];  totals [P, G, height, padded width]
+               shared [G n];  context and carry [B, G n];  xs [B, T, (G or 1) n]
+    results    carry [B, G n];  ys [B, T, G n];  totals [P, G, height, padded width]
                packed weights float32 [G, n];  workspaces float32 [W, n]
 
+Tracks share an axis with the elements, since XLA may copy an array merely to move an axis of size 1.
 In a time-major call the mask, the xs and the ys begin `[T, B]`. A *token* is an index into those two axes.
 """
 
@@ -193,7 +194,7 @@ class Frame:
         return self.track.at_most(tracks - 1)
 
     def _by_track(self, array: Array, axis: int, width: int) -> Rows:
-        tracks = array.dims[axis]
+        tracks = array.dims[axis] // width
         return Rows(array.data + self._track_among(tracks) * width, tracks * width)
 
     def _result(self, index: int, element: str = "float") -> Array:
