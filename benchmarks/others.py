@@ -40,11 +40,15 @@ def flax_nnx(cell, bidirectional, size):
     def layer():
         return nnx.RNN(cell(size.inputs, size.hidden, rngs=nnx.Rngs(0)))
 
-    graph, parameters, rest = nnx.split(nnx.Bidirectional(layer(), layer()) if bidirectional else layer(), nnx.Param, ...)
+    graph, parameters, rest = nnx.split(
+        nnx.Bidirectional(layer(), layer()) if bidirectional else layer(), nnx.Param, ...
+    )
 
     def function(parameters, data):
         x, lengths = data
-        return nnx.merge(graph, parameters, rest, copy=True)(x, seq_lengths=lengths if bidirectional else None)
+        return nnx.merge(graph, parameters, rest, copy=True)(
+            x, seq_lengths=lengths if bidirectional else None
+        )
 
     return Case(function, parameters, sequences(size))
 
@@ -110,7 +114,10 @@ class ActorCritic(linen.Module):
 
 def ppo(size, seeds=4, minibatches=2):
     """Advantages, then a scan of Adam over minibatches of rollouts, for each of several seeds under `vmap`."""
-    network, optimizer = ActorCritic(), optax.chain(optax.clip_by_global_norm(0.5), optax.adam(2.5e-4, eps=1e-5))
+    network, optimizer = (
+        ActorCritic(),
+        optax.chain(optax.clip_by_global_norm(0.5), optax.adam(2.5e-4, eps=1e-5)),
+    )
     shape, h = (seeds, size.time, size.batch), jnp.zeros((size.batch // minibatches, size.hidden))
     rollouts = {
         "observation": normal(0, *shape, size.inputs),
@@ -147,7 +154,9 @@ def ppo(size, seeds=4, minibatches=2):
         return parameters, losses
 
     first = jnp.zeros((1, len(h), size.inputs)), jnp.zeros((1, len(h)), bool)
-    parameters = jax.vmap(lambda key: network.init(key, h, *first))(jax.random.split(jax.random.key(0), seeds))
+    parameters = jax.vmap(lambda key: network.init(key, h, *first))(
+        jax.random.split(jax.random.key(0), seeds)
+    )
     return Case(jax.vmap(update), parameters, rollouts, is_update=True)
 
 
@@ -160,7 +169,9 @@ def dynamax_hmm(size):
         initial, transitions = map(jax.nn.softmax, logits)
         return jax.vmap(lambda each: hmm_filter(initial, transitions, each).marginal_loglik)(log_likelihoods)
 
-    return Case(function, (normal(0, states), normal(1, states, states)), normal(2, size.batch, size.time, states))
+    return Case(
+        function, (normal(0, states), normal(1, states, states)), normal(2, size.batch, size.time, states)
+    )
 
 
 def dynamax_kalman(size):
@@ -180,7 +191,9 @@ def optax_ctc(size):
     labels = jax.random.randint(jax.random.key(2), (size.batch, size.time // 4), 1, size.inputs)
     paddings = 1.0 * (jnp.arange(size.time) >= lengths[:, None])
     label_paddings = 1.0 * (jnp.arange(size.time // 4) >= lengths[:, None] // 4)
-    return Case(lambda logits, data: optax.ctc_loss(logits, *data), logits, (paddings, labels, label_paddings))
+    return Case(
+        lambda logits, data: optax.ctc_loss(logits, *data), logits, (paddings, labels, label_paddings)
+    )
 
 
 def spyx_layer(size):

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import jax
 from jax._src import config, core, source_info_util, util
+from jax._src.interpreters import partial_eval as pe
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params, mapped_aval
 from jax.extend.core import JaxprEqn as Equation
 from jax.interpreters import ad, batching, mlir
-from jax._src.interpreters import partial_eval as pe
 
 __all__ = ["ClosedJaxpr", "Equation", "Jaxpr", "Literal", "Primitive", "Var", "jaxprs_in_params"]
 

@@ -89,5 +89,7 @@ def _trace(thunk: Callable[[], PyTree]) -> _Program:
         return [leaf for leaf in jax.tree.leaves(returned) if internals.is_tracer(leaf)]
 
     closed = jax.make_jaxpr(traced_results)()
-    rewritten, findings = rewrite(internals.without_dead_code(closed), Target(default_platform(), requested(None)))
+    rewritten, findings = rewrite(
+        internals.without_dead_code(closed), Target(default_platform(), requested(None))
+    )
     return _Program(rewritten, closed.consts, findings, *jax.tree.flatten(returned[0]))

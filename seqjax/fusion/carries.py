@@ -1,7 +1,7 @@
 """The parts of a scan's carry that are no state of its recurrence.
 
-    clock   `i + 1`, such as a `fori_loop`'s index. Its values are known before the loop, and become xs.
-    sink    what the steps only add or write to: a loss, the gradient of a weight, `out.at[i].set(y)`.
+clock   `i + 1`, such as a `fori_loop`'s index. Its values are known before the loop, and become xs.
+sink    what the steps only add or write to: a loss, the gradient of a weight, `out.at[i].set(y)`.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from seqjax.engine import jaxprs
 from seqjax.engine.internals import Atom, Equation, Var
 from seqjax.engine.loop.axes import keeps_sums
 from seqjax.engine.loop.links import SCATTERS
+from seqjax.engine.loop.normalise import traced_rule
 from seqjax.engine.loop.step import Inputs, Outputs, Step, flat
 
 ADDS = ("add", "add_any")
@@ -24,6 +25,20 @@ UPDATES = (*ADDS, *WRITES, "max", "min")
 
 def updates_of(step: Step) -> dict[Var, Atom]:
     return dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
+
+
+def without_promotions(step: Step) -> Step:
+    """A carry that began as a Python number is made a strong type at every step, which hides its kind."""
+
+    def body_of(eqn: Equation, _: Sequence[Equation]) -> object:
+        if eqn.primitive.name != "convert_element_type" or not any(
+            eqn.invars[0] is c for c in step.inputs.carry
+        ):
+            return None
+        (old,), (new,) = jaxprs.avals(eqn.invars), jaxprs.avals(eqn.outvars)
+        return traced_rule(lambda _, a: [a], eqn) if old.dtype == new.dtype else None
+
+    return step.inlined(body_of)
 
 
 def find_clocks(step: Step) -> dict[Var, Atom]:
@@ -102,7 +117,11 @@ def step_of_sums(step: Step, sinks: Sequence[Sink], is_total: Callable[[Var], bo
     for eqn in reversed(step.eqns):
         is_term = [not step.is_shared(atom) for atom in eqn.invars]
         terms = jaxprs.variables(itertools.compress(eqn.invars, is_term))
-        if totals.keys().isdisjoint(eqn.outvars) or not keeps_sums(eqn, is_term) or not all(map(is_total, terms)):
+        if (
+            totals.keys().isdisjoint(eqn.outvars)
+            or not keeps_sums(eqn, is_term)
+            or not all(map(is_total, terms))
+        ):
             continue
         eqns.insert(0, eqn)
         totals = dict.fromkeys([*(var for var in totals if var not in eqn.outvars), *terms])
@@ -117,4 +136,6 @@ def step_of_sinks(step: Step, sinks: Sequence[Sink]) -> Step:
     eqns = flat(sink.eqns for sink in sinks)
     operands = jaxprs.variables(flat(sink.operands for sink in sinks))
     inputs = Inputs([], [], [sink.var for sink in sinks], operands)
-    return dataclasses.replace(step, eqns=eqns, inputs=inputs, outputs=Outputs([s.new for s in sinks], [], []))
+    return dataclasses.replace(
+        step, eqns=eqns, inputs=inputs, outputs=Outputs([s.new for s in sinks], [], [])
+    )

@@ -24,7 +24,11 @@ def call_through(
 
     def with_state() -> PyTree:
         copies = nnx.from_tree(state, ctxtag=TAG, is_inner=True)
-        return nnx.to_tree((copies, call.on(copies)), ctxtag=TAG)
+        before = [jax.tree.flatten(copy) for copy in copies]
+        result = call.on(copies)
+        # The others may belong to an outer trace, where NNX forbids even writing the same values back.
+        changed = [copy for copy, old in zip(copies, before, strict=True) if _may_differ(copy, *old)]
+        return nnx.to_tree((changed, result), ctxtag=TAG)
 
     with nnx.update_context(TAG):
         state = nnx.to_tree(call.nodes, ctxtag=TAG)
@@ -44,6 +48,13 @@ def on_copies(function: Callable[..., PyTree], args: PyTree, kwargs: dict[str, A
 def _is_node(value: object) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _may_differ(node: PyTree, old_leaves: list[Any], old_structure: object) -> bool:
+    """A module that is no pytree is a leaf, and hides its changes."""
+    leaves, structure = jax.tree.flatten(node)
+    pairs = zip(leaves, old_leaves, strict=False)
+    return structure != old_structure or any(new is not old or _is_node(new) for new, old in pairs)
 
 
 class _Call:

@@ -1,10 +1,10 @@
 """Divides the body of a scan into the loop that the engine runs on rows, and the work around that loop.
 
-    invariant, clocks    once
-    counters, before     on the whole batch, as `engine.outside` runs them: keys, noise, `xs[i]`
-    loop                 the engine
-    after                on the whole batch: whatever mixes the rows of the outputs
-    sinks                a small `lax.scan`, for the writes to output arrays
+invariant, clocks    once
+counters, before     on the whole batch, as `engine.outside` runs them: keys, noise, `xs[i]`
+loop                 the engine
+after                on the whole batch: whatever mixes the rows of the outputs
+sinks                a small `lax.scan`, for the writes to output arrays
 """
 
 import dataclasses
@@ -114,7 +114,7 @@ def plan(scan: Scan, target: Target, _axes: object) -> Plan | str:
 
 def _plan(scan: Scan, target: Target) -> Plan:
     _check_operands(scan, target)
-    straight = normalise(_step_of(scan))
+    straight = carries.without_promotions(normalise(_step_of(scan)))
     _check_equations(straight)
     kept = spelled_out(straight, of_literals_only=False)
     invariant, whole = hoist(straight, stays=lambda eqn: eqn.outvars[0] in kept)
@@ -179,7 +179,9 @@ def _check_operands(scan: Scan, target: Target) -> None:
 
 def _check_equations(step: Step) -> None:
     for eqn in step.eqns:
-        if eqn.primitive.name == "rng_bit_generator" or any("rbg" in str(a.dtype) for a in jaxprs.avals(eqn.invars)):
+        if eqn.primitive.name == "rng_bit_generator" or any(
+            "rbg" in str(a.dtype) for a in jaxprs.avals(eqn.invars)
+        ):
             raise Unsupported("what an `rbg` key draws depends on how its steps are batched")
         if eqn.primitive.name in ("scan", "while"):
             raise refusal(eqn, "its body holds a long loop")
@@ -225,15 +227,21 @@ def _is_independent(step: Step, axis_class: AxisClass) -> bool:
     return has_state and not is_mixed and axis_class.sums.isdisjoint(jaxprs.variables(loop.outputs.carry))
 
 
-def _sort_sinks(state: Step, sinks: Sequence[Sink], classes: Sequence[AxisClass]) -> tuple[list[Sink], list[Sink]]:
+def _sort_sinks(
+    state: Step, sinks: Sequence[Sink], classes: Sequence[AxisClass]
+) -> tuple[list[Sink], list[Sink]]:
     """Those that the engine sums, and those that run last. The others stay in the carry."""
     own_ys = state.outputs.ys[: len(state.outputs.ys) - sum(len(sink.operands) for sink in sinks)]
     serves = _server(dataclasses.replace(state, outputs=state.outputs._replace(ys=own_ys)), classes)
-    late = jaxprs.dependents(state.eqns, jaxprs.made_by(e for e in by_phase(state)[Phase.AFTER] if not serves(e)))
+    late = jaxprs.dependents(
+        state.eqns, jaxprs.made_by(e for e in by_phase(state)[Phase.AFTER] if not serves(e))
+    )
     summed, deferred = [], []
     for sink in sinks:
         operands = jaxprs.variables(sink.operands)
-        is_total = sink.is_sum and len(operands) == len(sink.operands) and not any(map(state.is_shared, operands))
+        is_total = (
+            sink.is_sum and len(operands) == len(sink.operands) and not any(map(state.is_shared, operands))
+        )
         if sink.is_written or not late.isdisjoint(operands):
             deferred.append(sink)
         elif is_total and (not classes or classes[-1].sums.issuperset(operands)):
@@ -246,7 +254,13 @@ def _sort_sinks(state: Step, sinks: Sequence[Sink], classes: Sequence[AxisClass]
 def _check_stacked(scan: Scan, state: Step, core: Step, parts: Partition) -> None:
     """What leaves the loop is computed for all steps at once, where the scan held one step's."""
     own = [*state.inputs.carry, *state.inputs.xs, *jaxprs.variables(scan.outputs.ys)]
-    outside = [var for var in jaxprs.made_by([*parts.before.eqns, *parts.after.eqns]) if not core.is_shared(var)]
-    largest = max((work.byte_count([var]) for var in [*outside, *jaxprs.variables(core.outputs.ys)]), default=0)
+    outside = [
+        var for var in jaxprs.made_by([*parts.before.eqns, *parts.after.eqns]) if not core.is_shared(var)
+    ]
+    largest = max(
+        (work.byte_count([var]) for var in [*outside, *jaxprs.variables(core.outputs.ys)]), default=0
+    )
     if largest > MOST_STACKED * work.byte_count(own) and largest * scan.length > SMALL_BYTES:
-        raise Unsupported(f"work that the engine cannot do in the loop would hold {largest:,} bytes for each step")
+        raise Unsupported(
+            f"work that the engine cannot do in the loop would hold {largest:,} bytes for each step"
+        )

@@ -77,7 +77,10 @@ def _rewrite_scan(eqn: Equation, layouts: Layouts, target: Target) -> tuple[Equa
     place, steps = _place(eqn), eqn.params["length"]
     around, inner = _rewrite_inside(eqn, target)
     if any(each.rows is not None and each.steps >= FEWEST_STEPS_OF_AN_INNER_LOOP for each in inner):
-        return around, [Finding(place, steps, None, Choice("scan", "the engine runs the scans inside it")), *inner]
+        return around, [
+            Finding(place, steps, None, Choice("scan", "the engine runs the scans inside it")),
+            *inner,
+        ]
     time_major = layouts.is_time_major(eqn)
     try:
         call, rows, choice = _on_the_engine(eqn, time_major, target)

@@ -35,7 +35,9 @@ class RowStep(NamedTuple):
     def close(self, weights: Sequence[Array]) -> Closure:
         """`weights` are the shared operands that are not context."""
 
-        def on_row(carry: list[Array], now: tuple[Array, list[Array]], context: list[Array]) -> Outputs[Array]:
+        def on_row(
+            carry: list[Array], now: tuple[Array, list[Array]], context: list[Array]
+        ) -> Outputs[Array]:
             sources = {False: iter(weights), True: iter(context)}
             shared = [next(sources[flag]) for flag in self.is_context]
             results = self.step(Inputs(shared, [], carry, now[1]), self._bind)
@@ -56,7 +58,11 @@ class RowStep(NamedTuple):
 
         def ask(weights: list[Array], context: list[Array]) -> None:
             totals = len(self.step.outputs.totals)
-            chosen.append(engine.choose(self.close(weights), carry, (), context, shape, implementation, totals))
+            chosen.append(
+                engine.choose(self.close(weights), carry, (), context, shape, implementation, totals)
+            )
 
-        jax.make_jaxpr(ask)([aval for aval, flag in zip(shared, self.is_context, strict=True) if not flag], context)
+        jax.make_jaxpr(ask)(
+            [aval for aval, flag in zip(shared, self.is_context, strict=True) if not flag], context
+        )
         return chosen[0]

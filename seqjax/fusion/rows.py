@@ -54,7 +54,9 @@ def find_rows(step: Step, is_independent: Callable[[AxisClass], bool]) -> list[R
         outer = [rows for rows in found if rows in sharing or _is_outside(rows, inner)]
         return [*(rows for rows in outer if rows is not inner), inner]
     first = [rows for rows in found if rows.axis == 0 and len(shape_of(rows.var)) > 1][:1]
-    return [rows for rows in first if not any(_weights(step, eqn) in rows.axis_class.axes for eqn in products)]
+    return [
+        rows for rows in first if not any(_weights(step, eqn) in rows.axis_class.axes for eqn in products)
+    ]
 
 
 def _candidates(step: Step) -> Iterator[Rows]:
@@ -102,7 +104,11 @@ def levels_of(step: Step, found: list[Rows]) -> tuple[list[Level], Step]:
     levels = []
     for index, axis in [(step.inputs.carry.index(rows.var), rows.axis) for rows in found]:
         axis_class = classes_of(step).of((step.inputs.carry[index], axis))
-        if axis_class is None or axis_class.mixers or axis_class.sums & {*jaxprs.variables(step.outputs.carry)}:
+        if (
+            axis_class is None
+            or axis_class.mixers
+            or axis_class.sums & {*jaxprs.variables(step.outputs.carry)}
+        ):
             raise Unsupported("its outputs mix its rows")
         levels.append(Level(step, axis_class))
         step = Division(axis_class.axes, axis_class.divisor, POINTWISE)(step)

@@ -1,6 +1,7 @@
 """Carries a plan out, on the operands of its scan."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -29,7 +30,9 @@ def fused_scan(constants: Sequence[Array], *args: Array, plan: Plan, time_major:
     finals.update(zip(core.inputs.carry, carry, strict=True))
 
     weights, _, firsts = ([values[var] for var in group] for group in plan.sums.inputs[:3])
-    finals.update(zip(plan.sums.inputs.carry, plan.sums(Inputs(weights, [], firsts, totals)).carry, strict=True))
+    finals.update(
+        zip(plan.sums.inputs.carry, plan.sums(Inputs(weights, [], firsts, totals)).carry, strict=True)
+    )
     ys, handed = ys[: len(whole.outputs.ys)], ys[len(whole.outputs.ys) :]
     finals.update(_run_deferred(plan, values, handed))
     return _results(scan, values | finals, iter(ys))
@@ -39,8 +42,16 @@ def _results(scan: Scan, finals: dict[Var, Array], ys: Iterator[Array]) -> list[
     """With the types that the scan gave them, and with the empty ones."""
     carry_types, y_types, _ = types_of(scan.outputs)
     carry = [finals[var] for var in scan.inputs.carry]
-    stacked = [next(ys) if aval.size else jnp.zeros((scan.length, *aval.shape), aval.dtype) for aval in y_types]
-    return [*map(internals.with_weak_type, [*carry, *stacked], (aval.weak_type for aval in [*carry_types, *y_types]))]
+    stacked = [
+        next(ys) if aval.size else jnp.zeros((scan.length, *aval.shape), aval.dtype) for aval in y_types
+    ]
+    return [
+        *map(
+            internals.with_weak_type,
+            [*carry, *stacked],
+            (aval.weak_type for aval in [*carry_types, *y_types]),
+        )
+    ]
 
 
 def _run_clocks(plan: Plan, values: dict[Var, Array]) -> dict[Var, Array]:
@@ -69,32 +80,40 @@ def _run_core(plan: Plan, values: dict[Var, Array], time_major: bool) -> Outputs
     return Outputs([a[0, 0] for a in carry], [y[0, :, 0] for y in ys], totals)
 
 
-def _run_levels(plan: Plan, levels: Sequence[Level], operands: Inputs[Array], time_major: bool) -> Outputs[Array]:
+def _run_levels(
+    plan: Plan, levels: Sequence[Level], operands: Inputs[Array], time_major: bool
+) -> Outputs[Array]:
     """The outer levels are mapped by `vmap`, which the engine turns into more rows or more tracks."""
     (step, axis_class), parts = levels[0], levels[0].axis_class.divisor
     given = zip(flat(operands), flat(step.inputs), strict=True)
     mapped = regroup((division.cut(a, var, axis_class, parts) for a, var in given), operands)
+
+    def joined(results: Sequence[Array], atoms: Sequence[object], axis: int) -> list[Array]:
+        return [
+            division.join(Mapped(a, axis), atom, axis_class) for a, atom in zip(results, atoms, strict=True)
+        ]
+
     if len(levels) == 1:
         carry, ys, totals = _run_rows(plan, mapped, parts, time_major)
     else:
         arrays, axes = zip(*flat(mapped), strict=True)
         inner = functools.partial(_run_levels, plan, levels[1:], time_major=time_major)
-        carry, ys, totals = jax.vmap(inner, [regroup(axes, operands)])(regroup(arrays, operands))
-
-    def joined(results: Sequence[Array], atoms: Sequence[object]) -> list[Array]:
-        return [division.join(Mapped(a, 0), atom, axis_class) for a, atom in zip(results, atoms, strict=True)]
-
-    totals = totals if len(levels) == 1 else joined(totals, step.outputs.totals)
-    return Outputs(joined(carry, step.outputs.carry), joined(ys, step.outputs.ys), totals)
+        on_all = jax.vmap(inner, [regroup(axes, operands)], Outputs(0, 1, 0))  # type: ignore[arg-type]
+        carry, ys, totals = on_all(regroup(arrays, operands))
+        totals = joined(totals, step.outputs.totals, 0)
+    return Outputs(joined(carry, step.outputs.carry, 0), joined(ys, step.outputs.ys, 1), totals)
 
 
 def _run_rows(plan: Plan, operands: Inputs[Mapped], rows: int, time_major: bool) -> Outputs[Array]:
-    """Gives the carry as `[rows, ...]`, the ys as `[rows, time, ...]`, and the totals."""
+    """Gives the carry as `[rows, ...]`, the ys as `[time, rows, ...]`, and the totals."""
 
     def rows_first(operand: Mapped) -> Array:
         a, axis = operand
         a = jnp.broadcast_to(a, (rows, *jnp.shape(a))) if axis is None else jnp.moveaxis(a, axis, 0)
         return internals.vary(a, plan.row.varying)
+
+    def by_row_and_step(x: Mapped) -> Array:
+        return rows_first(Mapped(_swapped(x.array, time_major), 0) if x.axis == 1 else x)
 
     closure = plan.row.close([each.array for each in operands.shared if each.axis is None])
     context = [rows_first(each) for each in operands.shared if each.axis is not None]
@@ -102,7 +121,7 @@ def _run_rows(plan: Plan, operands: Inputs[Mapped], rows: int, time_major: bool)
     carry, ys, totals = engine.scan(
         [closure],
         carries=[[*map(rows_first, operands.carry)]],
-        xs=[(flags, [*map(rows_first, operands.xs)])],
+        xs=[(flags, [*map(by_row_and_step, operands.xs)])],
         mask=None,
         context=context,
         reverse=(plan.scan.reverse,),
@@ -110,7 +129,15 @@ def _run_rows(plan: Plan, operands: Inputs[Mapped], rows: int, time_major: bool)
         time_major=time_major,
         totals=len(plan.row.step.outputs.totals),
     )
-    return Outputs([a[:, 0] for a in carry], [y[:, :, 0] for y in ys], [a[0] for a in totals])
+    ys = [_swapped(y[:, :, 0], time_major) for y in ys]
+    return Outputs([a[:, 0] for a in carry], ys, [a[0] for a in totals])
+
+
+def _swapped(a: Array, time_major: bool) -> Array:
+    """Swaps time and rows. XLA cancels that only with a swap of the same shape: the kernel's, or the user's."""
+    first, second, *rest = a.shape
+    features = [math.prod(rest)] if time_major else [size for size in rest if size > 1]
+    return a.reshape(first, second, *features).swapaxes(0, 1).reshape(second, first, *rest)
 
 
 def _run_deferred(plan: Plan, values: dict[Var, Array], handed: Sequence[Array]) -> dict[Var, Array]:

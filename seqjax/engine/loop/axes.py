@@ -57,11 +57,14 @@ class Classes:
         self._makers = {var: eqn for eqn in eqns for var in eqn.outvars}
         self._neighbours: dict[Axis, list[Axis]] = collections.defaultdict(list)
         by_equation = [
-            _links_of_call(eqn, pointwise, depth) if eqn.primitive.name in CUSTOM_CALLS else links_of(eqn, pointwise)
+            _links_of_call(eqn, pointwise, depth)
+            if eqn.primitive.name in CUSTOM_CALLS
+            else links_of(eqn, pointwise)
             for eqn in eqns
         ]
         self._linked = [
-            {end for link in links for end in link if not isinstance(end[0], Literal)} for links in by_equation
+            {end for link in links for end in link if not isinstance(end[0], Literal)}
+            for links in by_equation
         ]
         ties = (((a, axis), (b, axis)) for a, b in same for axis in range(len(shape_of(a))))
         for first, second in [*ties, *flat(by_equation)]:
@@ -143,7 +146,8 @@ class Call:
             return found.sums.isdisjoint(jaxprs.variables(part.step.outputs.ys))
         placed = found.sums | found.axes.keys()
         return all(
-            self._classes.is_zero(y) or (not isinstance(y, Literal) and y in placed) for y in part.step.outputs.ys
+            self._classes.is_zero(y) or (not isinstance(y, Literal) and y in placed)
+            for y in part.step.outputs.ys
         )
 
 

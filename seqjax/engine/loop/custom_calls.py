@@ -71,7 +71,9 @@ def _parts_of_solve(eqn: Equation) -> list[Part]:
     ]
 
 
-def parameters_from(eqn: Equation, steps: Sequence[Callable[[], Step]], types: Sequence[Aval]) -> dict[str, Any]:
+def parameters_from(
+    eqn: Equation, steps: Sequence[Callable[[], Step]], types: Sequence[Aval]
+) -> dict[str, Any]:
     """Those of a call like `eqn` on operands of these `types`, with other steps for its parts.
 
     Each step is asked for only when it is needed, since a rule may call its own function again.

@@ -17,7 +17,12 @@ from seqjax.engine.loop.refusals import refusal
 from seqjax.engine.loop.step import Inputs, Outputs, Step
 from seqjax.engine.tracing import jaxprs
 
-SHAPES_OF_RESULTS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
+SHAPES_OF_RESULTS = {
+    "broadcast_in_dim": "shape",
+    "iota": "shape",
+    "reshape": "new_sizes",
+    "slice": "limit_indices",
+}
 
 
 class Division:
@@ -26,14 +31,18 @@ class Division:
     def __init__(self, axes: Mapping[Var, int], parts: int, pointwise: Container[str]) -> None:
         self._axes: Mapping[Any, int] = axes
         self._parts, self._pointwise = parts, pointwise
-        self._smaller = {var: Var(var.aval.update(shape=self._divided(var.aval.shape, var))) for var in self._axes}
+        self._smaller = {
+            var: Var(var.aval.update(shape=self._divided(var.aval.shape, var))) for var in self._axes
+        }
 
     def __call__(self, step: Step) -> Step:
         inputs, outputs = Inputs(*map(self._renamed, step.inputs)), Outputs(*map(self._renamed, step.outputs))
         return Step([*map(self._equation, step.eqns)], inputs, outputs, step.constants, step.recompute)
 
     def _divided(self, shape: Sequence[int], var: Atom) -> tuple[int, ...]:
-        return tuple(size // self._parts if axis == self._axes[var] else size for axis, size in enumerate(shape))
+        return tuple(
+            size // self._parts if axis == self._axes[var] else size for axis, size in enumerate(shape)
+        )
 
     def _renamed(self, atoms: Sequence[Atom]) -> list[Atom]:
         return [atom if isinstance(atom, Literal) else self._smaller.get(atom, atom) for atom in atoms]
@@ -42,15 +51,23 @@ class Division:
         divided = [var for var in jaxprs.variables([*eqn.invars, *eqn.outvars]) if var in self._axes]
         if not divided:
             return eqn
-        params = self._of_call(eqn, divided) if eqn.primitive.name in CUSTOM_CALLS else self._sizes(eqn, divided)
-        return eqn.replace(invars=self._renamed(eqn.invars), outvars=self._renamed(eqn.outvars), params=params)
+        params = (
+            self._of_call(eqn, divided) if eqn.primitive.name in CUSTOM_CALLS else self._sizes(eqn, divided)
+        )
+        return eqn.replace(
+            invars=self._renamed(eqn.invars), outvars=self._renamed(eqn.outvars), params=params
+        )
 
     def _sizes(self, eqn: Equation, divided: Sequence[Var]) -> dict[str, Any]:
         params, name = dict(eqn.params), SHAPES_OF_RESULTS.get(eqn.primitive.name)
         if name is not None:
             params[name] = self._divided(params[name], eqn.outvars[0])
-        if "slice_sizes" in params and eqn.invars[0] is divided[0]:  # an axis of a batch of look-ups has size 1
-            params["slice_sizes"] = tuple(max(size, 1) for size in self._divided(params["slice_sizes"], divided[0]))
+        if (
+            "slice_sizes" in params and eqn.invars[0] is divided[0]
+        ):  # an axis of a batch of look-ups has size 1
+            params["slice_sizes"] = tuple(
+                max(size, 1) for size in self._divided(params["slice_sizes"], divided[0])
+            )
         return params
 
     def _of_call(self, eqn: Equation, divided: Sequence[Var]) -> dict[str, Any]:

@@ -52,7 +52,9 @@ def _dropping(larger: Atom, axes: Container[int], smaller: Atom) -> list[Link]:
 def _broadcast(eqn: Equation) -> list[Link]:
     x, out = eqn.invars[0], eqn.outvars[0]
     placed = enumerate(eqn.params["broadcast_dimensions"])
-    return [((x, i), (out, j)) for i, j in placed if shape_of(x)[i] == shape_of(out)[j]] + _same_size(out, out)
+    return [((x, i), (out, j)) for i, j in placed if shape_of(x)[i] == shape_of(out)[j]] + _same_size(
+        out, out
+    )
 
 
 def _reshape(eqn: Equation) -> list[Link]:
@@ -148,7 +150,9 @@ _RULES: dict[str, Callable[[Equation], list[Link]]] = {
     "sort": lambda eqn: _unchanged_axes(eqn, but=[eqn.params["dimension"]]),
     "top_k": lambda eqn: _unchanged_axes(eqn, but=[eqn.params.get("axis", -1) % eqn.invars[0].aval.ndim]),  # type: ignore[attr-defined]
     "stack": lambda eqn: [k for x in eqn.invars for k in _dropping(eqn.outvars[0], [eqn.params["axis"]], x)],
-    "unstack": lambda eqn: [k for y in eqn.outvars for k in _dropping(eqn.invars[0], [eqn.params["axis"]], y)],
+    "unstack": lambda eqn: [
+        k for y in eqn.outvars for k in _dropping(eqn.invars[0], [eqn.params["axis"]], y)
+    ],
     "cholesky": _matrix_batches,
     "lu": _matrix_batches,
     "triangular_solve": _triangular_solve,

@@ -42,7 +42,9 @@ def normalise(step: Step) -> Step:
         if name == "scan" and _is_short(eqn):
             return traced_rule(_unrolled, eqn)
         if name in WITHOUT_EMPTY_OPERANDS and not all(aval.size for aval in jaxprs.avals(eqn.invars)):
-            return traced_rule(WITHOUT_EMPTY_OPERANDS[name], eqn) if jaxprs.avals(eqn.outvars)[0].size else None
+            return (
+                traced_rule(WITHOUT_EMPTY_OPERANDS[name], eqn) if jaxprs.avals(eqn.outvars)[0].size else None
+            )
         if name in COMBINERS and name != "cumsum":  # JAX's own derivative of these is many times as long
             return traced_rule(cumulative, eqn)
         if name == "cond" and eqn.params.get("branches_platforms"):

@@ -31,7 +31,9 @@ def _of_perturbable(eqn: Equation, args: Sequence[Any]) -> Function:
 def _pull_back(eqn: Equation, args: Sequence[Any]) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """The floating results of the equation, and their VJP by its floating arguments."""
     function = _of_perturbable(eqn, args)
-    return jax.vjp(lambda *values: [*filter(is_floating, function(*values))], *(args[i] for i in perturbable(eqn)))
+    return jax.vjp(
+        lambda *values: [*filter(is_floating, function(*values))], *(args[i] for i in perturbable(eqn))
+    )
 
 
 def traced_jvp(eqn: Equation) -> Any:

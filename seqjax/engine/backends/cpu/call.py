@@ -83,13 +83,12 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
     def as_stored(by_token: Array) -> Array:
         return by_token.swapaxes(0, 1) if loop.time_major else by_token
 
-    operands = operands._replace(xs=[as_stored(x) for x in operands.xs])
-    vectors = [
-        jnp.asarray(a, buffer.dtype).reshape(*a.shape[: a.ndim - aval.ndim - 1], -1)
-        for a, aval, buffer in zip(
-            flat(operands), avals(flat(loop.inputs)), flat(program.operands), strict=True
-        )
-    ]
+    given = zip(flat(operands), avals(flat(loop.inputs)), flat(program.operands), strict=True)
+    vectors = regroup(
+        (jnp.asarray(a, b.dtype).reshape(*a.shape[: a.ndim - aval.ndim - 1], -1) for a, aval, b in given),
+        operands,
+    )
+    vectors = vectors._replace(xs=[as_stored(x) for x in vectors.xs])
     totals = program.main.totals
     results = [
         *(((rows, tracks * buffer.size), buffer.dtype) for buffer in program.main.carry),
@@ -104,15 +103,14 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
     numbers = np.array([*division, *(-1 if reverse else 1 for reverse in loop.reverse)], np.int32)
     varying = internals.varying_axes([jax.typeof(mask)])
     order = _longest_first(mask) if loop.ragged else _neighbours_together(mask, division.parts)
-    args = [internals.vary(a, varying) for a in (numbers, as_stored(mask), order, *vectors)]
+    args = [internals.vary(a, varying) for a in (numbers, as_stored(mask), order, *flat(vectors))]
     carry, ys, by_part = regroup(call(*args), loop.step.outputs)
 
     sums = [
         batching.sum_over(parts, 0)[..., : total.width] for parts, total in zip(by_part, totals, strict=True)
     ]
-    leading = [(rows, tracks), (*tokens, tracks), (tracks,)]
-    outputs = Outputs(*map(_restore_types, (carry, ys, sums), leading, loop.step.outputs))
-    return outputs._replace(ys=[as_stored(y) for y in outputs.ys])
+    leading = [(rows, tracks), (rows, steps, tracks), (tracks,)]
+    return Outputs(*map(_restore_types, (carry, [*map(as_stored, ys)], sums), leading, loop.step.outputs))
 
 
 def _longest_first(mask: Array) -> Array:

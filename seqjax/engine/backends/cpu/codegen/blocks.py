@@ -92,7 +92,9 @@ class Blocks:
         """Interleaved rows have their context with them, and so need no `slot_rows`."""
         lanes, frame = self._layout.lanes, self._frame
         time = self._backward.select(frame.steps - 1 - step, step)
-        tokens = self.rows.load(lanes) * frame.row_stride.splat(lanes) + (time * frame.time_stride).splat(lanes)
+        tokens = self.rows.load(lanes) * frame.row_stride.splat(lanes) + (time * frame.time_stride).splat(
+            lanes
+        )
         is_row = self.code.constants(INT, range(lanes)) < size.splat(lanes)
         (self.slot_tokens + slot).store(is_row.select(tokens, NO_TOKEN))
 
