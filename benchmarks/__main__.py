@@ -1,4 +1,4 @@
-"""Times seqjax beside every installed peer, and writes docs/benchmarks.md, its plot and docs/steps.md."""
+"""Times seqjax beside every installed peer, and writes docs/benchmarks.md, and the other pages of figures."""
 
 import json
 import os
@@ -24,7 +24,7 @@ LAYER_SUITES = (
     "scaling",
     "tagger",
 )
-SUITES = LAYER_SUITES + steps.SUITES
+SUITES = (*LAYER_SUITES, *steps.SUITES, "fuse")
 AVX2_ONLY = {
     "SEQJAX_ISA": "avx2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
@@ -48,7 +48,7 @@ def main(
             runs left in `results`.
         seed: Draws the shapes of the suite "drawn". By default a new one, which is printed.
         results: Where each suite's measurements go, as JSON.
-        docs: Where benchmarks.md, benchmarks.png and steps.md go.
+        docs: Where benchmarks.md, benchmarks.png, steps.md and others.md go.
     """
     if unknown := set(suites) - set(SUITES):
         sys.exit(f"The suites are {', '.join(SUITES)}; got {', '.join(unknown)}.")
@@ -58,6 +58,8 @@ def main(
     for suite in suites:
         if suite in LAYER_SUITES:
             arguments = ["benchmarks.suites", suite, str(seed), results / f"{suite}.json"]
+        elif suite == "fuse":
+            arguments = ["benchmarks.fuse", docs]
         else:
             arguments = ["benchmarks.steps", suite, results]
         environment = os.environ | (AVX2_ONLY if suite.endswith("avx2") else {})

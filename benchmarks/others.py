@@ -1,4 +1,4 @@
-"""Other libraries' models, as their authors wrote them. Each gives a `Case`, to run with and without `fuse`."""
+"""Other libraries' models, as their authors wrote them, each as a `Case` to run with and without `fuse`."""
 
 import functools
 import os
@@ -113,7 +113,7 @@ class ActorCritic(linen.Module):
 
 
 def ppo(size, seeds=4, minibatches=2):
-    """Advantages, then a scan of Adam over minibatches of rollouts, for each of several seeds under `vmap`."""
+    """Advantages, then a scan of Adam over minibatches of rollouts, for several seeds under `vmap`."""
     network, optimizer = (
         ActorCritic(),
         optax.chain(optax.clip_by_global_norm(0.5), optax.adam(2.5e-4, eps=1e-5)),

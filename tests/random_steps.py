@@ -107,10 +107,14 @@ def random_case(seed, choices):
     }
     options = {name: value for name, value in ragged.items() if rng.random() < 0.4}
     direction = rng.choice(["forward", "backward", "both"])
+    time_major = rng.random() < 0.3
 
     def loss(implementation, weights, carry, xs, context):
         step = functools.partial(step_of, weights)
         common = {"context": context, "implementation": implementation, "batch_ndim": 1, **options}
+        if time_major:
+            by_step = {name: a.T for name, a in options.items() if name != "lengths"}
+            xs, common = jax.tree.map(lambda a: a.swapaxes(0, 1), xs), common | by_step | {"time_major": True}
         if "segment_ids" in options:
             common["start"] = jax.tree.map(lambda a: np.zeros(a.shape[1:], a.dtype), carry)
         if direction == "both":

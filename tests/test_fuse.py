@@ -251,7 +251,8 @@ def test_a_scan_that_stays_is_left_exactly_as_it_was(monkeypatch):
 
 def test_explain_names_the_line_the_rows_and_the_reason():
     assert re.fullmatch(
-        r"fused: test_fuse.py:\d+ \(`return lax.scan\(functools.*`\), 6 steps of 3 rows: the cpu kernel serves this step",
+        r"fused: test_fuse.py:\d+ \(`return lax.scan\(functools.*`\), "
+        r"6 steps of 3 rows: the cpu kernel serves this step",
         seqjax.fuse(plain).explain(W, XS),
     )
     assert seqjax.fuse(jnp.sin).explain(XS) == "The function runs no `lax.scan`."

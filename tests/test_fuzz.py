@@ -11,7 +11,7 @@ FAULTY_WORKER = f"""
 import sys
 sys.path.insert(0, {str(pathlib.Path(__file__).parent)!r})
 import fuzz
-from seqjax.engine.backends.cpu.codegen import gemm, kernel
+from seqjax.engine.backends.cpu.codegen import arithmetic, kernel
 
 def touch(pointer):
     pointer.code.do(f"load volatile float, {{pointer}}")
@@ -24,7 +24,7 @@ def read_past_the_scratch(part):
     touch(scratch.data + scratch.dims[0] * scratch.dims[1])
 
 def multiply_wrongly(part):
-    gemm.Routine.multiply_add = lambda _, a, b, total: a * b * 1.002 + total
+    arithmetic._FLOATING["mul"] = lambda a, b: a * b * 1.002
 
 fault = [read_before_an_operand, read_past_the_scratch, multiply_wrongly][int(sys.argv[1]) - 1]
 emit = kernel._Part.emit

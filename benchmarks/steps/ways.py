@@ -89,7 +89,7 @@ def race(case, builders_of, earlier=None, always=()):
                 "first_call": way.first_call,
                 "memory": way.memory,
                 "kernels": way.kernels,
-                "error": _error(way.results, ways[OURS].results),
+                "error": relative_error(way.results, ways[OURS].results),
             }
             for name, way in ways.items()
         }
@@ -116,7 +116,7 @@ def _seconds(ways):
     return trial | timing.in_turns(finalists, rounds=3, turn=0.04, rest=rest)
 
 
-def _error(results, expected):
+def relative_error(results, expected):
     """The largest relative error of any array, or NaN."""
     errors = [
         np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)

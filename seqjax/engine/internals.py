@@ -111,7 +111,7 @@ def at_source_of(eqn: Equation) -> AbstractContextManager[Any]:
 
 
 def source_line(eqn: Equation, skip: str | None = None) -> tuple[str, str] | None:
-    """The file and line that an equation was traced from, and the text there. Paths with `skip` do not count."""
+    """The file and line that an equation was traced from, and the text there, but in no path with `skip`."""
     frames = source_info_util.user_frames(eqn.source_info.traceback)
     frame = next((each for each in frames if skip is None or skip not in each.file_name), None)
     if frame is None:

@@ -109,8 +109,8 @@ def without(
 def step_of_sums(step: Step, sinks: Sequence[Sink], is_total: Callable[[Var], bool]) -> Step:
     """From the first values of sinks that are sums, and xs that are totals over all steps, to their last.
 
-    The last linear work on a term is done once, on its total. Splitting the gradient of concatenated weights at
-    every step, for one, would hide that their total is one matrix product.
+    The last linear work on a term is done once, on its total. Splitting the gradient of concatenated weights
+    at every step would hide that their total is one matrix product.
     """
     eqns = flat(sink.eqns for sink in sinks)
     totals = dict.fromkeys(jaxprs.variables(flat(sink.operands for sink in sinks)))

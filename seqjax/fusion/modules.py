@@ -62,7 +62,8 @@ class _Call:
 
     def __init__(self, function: Callable[..., PyTree], args: PyTree, kwargs: dict[str, Any]) -> None:
         if inspect.ismethod(function):
-            function, args = function.__func__, (function.__self__, *args)
+            args, function = (function.__self__, *args), function.__func__
+        self._structure: Any
         self._leaves, self._structure = jax.tree.flatten((function, args, kwargs), is_leaf=_is_node)
         self.nodes = [leaf for leaf in self._leaves if _is_node(leaf)]
 

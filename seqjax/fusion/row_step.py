@@ -26,7 +26,7 @@ class RowStep(NamedTuple):
         return internals.varying_axes(jaxprs.avals(flat(self.step.inputs)))
 
     def by_row(self) -> tuple[list[Aval], tuple[Aval, list[Aval]], list[Aval]]:
-        """The types of the carry, the xs and the context. A flag leads the xs, since there may be no others."""
+        """The types of the carry, the xs and the context. A flag leads the xs, as there may be no others."""
         shared, _, carry, xs = types_of(self.step.inputs)
         context = list(itertools.compress(shared, self.is_context))
         types = carry, (jax.core.ShapedArray((), jnp.dtype(bool)), xs), context

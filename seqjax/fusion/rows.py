@@ -12,7 +12,7 @@ from seqjax.engine.internals import Equation, Var
 from seqjax.engine.ir.equations import POINTWISE
 from seqjax.engine.loop.axes import AxisClass, Classes
 from seqjax.engine.loop.division import Division
-from seqjax.engine.loop.links import shape_of
+from seqjax.engine.loop.links import Axis, shape_of
 from seqjax.engine.loop.refusals import Unsupported
 from seqjax.engine.loop.step import Step
 from seqjax.engine.loop.work import operations
@@ -61,7 +61,8 @@ def find_rows(step: Step, is_independent: Callable[[AxisClass], bool]) -> list[R
 
 def _candidates(step: Step) -> Iterator[Rows]:
     """The classes of the carry's axes, from its largest array's first axis on."""
-    classes, seen = classes_of(step), set()
+    classes = classes_of(step)
+    seen: set[Axis] = set()
     for var in sorted(step.inputs.carry, key=lambda var: -jaxprs.avals([var])[0].size):
         for axis in range(len(shape_of(var))):
             found = None if (var, axis) in seen else classes.of((var, axis))

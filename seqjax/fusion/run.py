@@ -68,7 +68,7 @@ def _run_clocks(plan: Plan, values: dict[Var, Array]) -> dict[Var, Array]:
 
 def _run_core(plan: Plan, values: dict[Var, Array], time_major: bool) -> Outputs[Array]:
     """To `engine.outside`, the whole batch is one row of one track."""
-    shared, _, carry, xs = ([values[var] for var in group] for group in plan.core.inputs)
+    shared, _, carry, xs = Inputs(*([values[var] for var in group] for group in plan.core.inputs))
     operands = Inputs(shared, [], [a[None] for a in carry], [x[None] for x in xs])
     real = jnp.ones((1, plan.scan.length), bool)
     track = outside.Track(plan.core, plan.parts, operands, None, real, plan.scan.reverse)
@@ -134,7 +134,7 @@ def _run_rows(plan: Plan, operands: Inputs[Mapped], rows: int, time_major: bool)
 
 
 def _swapped(a: Array, time_major: bool) -> Array:
-    """Swaps time and rows. XLA cancels that only with a swap of the same shape: the kernel's, or the user's."""
+    """Swaps time and rows. XLA cancels that only against a swap of one shape: the kernel's or the user's."""
     first, second, *rest = a.shape
     features = [math.prod(rest)] if time_major else [size for size in rest if size > 1]
     return a.reshape(first, second, *features).swapaxes(0, 1).reshape(second, first, *rest)

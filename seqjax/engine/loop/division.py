@@ -13,6 +13,7 @@ from seqjax.engine.loop import batching, custom_calls
 from seqjax.engine.loop.axes import AxisClass, Call
 from seqjax.engine.loop.batching import Mapped
 from seqjax.engine.loop.finalize import CUSTOM_CALLS
+from seqjax.engine.loop.links import shape_of
 from seqjax.engine.loop.refusals import refusal
 from seqjax.engine.loop.step import Inputs, Outputs, Step
 from seqjax.engine.tracing import jaxprs
@@ -32,7 +33,7 @@ class Division:
         self._axes: Mapping[Any, int] = axes
         self._parts, self._pointwise = parts, pointwise
         self._smaller = {
-            var: Var(var.aval.update(shape=self._divided(var.aval.shape, var))) for var in self._axes
+            var: Var(var.aval.update(shape=self._divided(shape_of(var), var))) for var in self._axes
         }
 
     def __call__(self, step: Step) -> Step:

@@ -171,7 +171,7 @@ def partition(step: Step, serves: Callable[[Equation], bool], holds: Callable[[A
 def _split_counters(
     step: Step, serves: Callable[[Equation], bool], holds: Callable[[Aval], bool]
 ) -> tuple[Step, Step]:
-    """The counters, if the back end cannot run all that follows from them alone, and the rest, which reads them as xs."""
+    """The counters, and the rest, which reads them as xs. If all that they alone decide is served, none."""
     updates: dict[Var, Atom] = dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
     state = {var for var in updates if jnp.issubdtype(var.aval.dtype, jnp.inexact)}  # type: ignore[attr-defined]
     while True:
