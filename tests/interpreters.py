@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from support import CELLS, assert_close, make_cell, noise
+from support import CELLS, assert_close, make_cell, noise, randomized
 
 import seqjax
 from seqjax.engine import internals
@@ -25,6 +25,7 @@ CASES = {
         ("peephole-lstm", 9, 4, 12, None, 2e-5),  # one block; the second tile of rows overlaps the first
         ("gru", 3, 4, 40, "highest", 2e-6),  # a cluster of three, and padded rows and units
         ("reset-before-gru", 5, 3, 32, "BF16_BF16_F32", 1e-2),  # two products a step
+        ("slstm", 3, 4, 16, "highest", 2e-5),  # two heads in each direction, as four tracks
     ],
     "tpu": [
         ("peephole-lstm", 9, 37, 12, "highest", 5e-6),  # the second chunk of time is short
@@ -100,6 +101,16 @@ def tpu_interpreter():
     return pltpu.force_tpu_interpret_mode
 
 
+def cell_of(name, units, seed):
+    if name == "slstm":
+        return randomized(seqjax.SLSTMCell.init(jax.random.key(0), 3, units, num_heads=2), seed, scale=0.4)
+    return (
+        make_cell(name, 3, units, seed)
+        if name in CELLS
+        else getattr(nnx, name)(3, units, rngs=nnx.Rngs(seed))
+    )
+
+
 def check(back_end, interpreter, name, rows, steps, units, precision, tolerance):
     """Both directions and all gradients, with lengths, a mask, segments, and NaN in the padding."""
     options = {
@@ -108,10 +119,7 @@ def check(back_end, interpreter, name, rows, steps, units, precision, tolerance)
         "segment_ids": np.cumsum(noise(rows, steps, seed=2) > 0.8, 1),
     }
     real = options["mask"] & (np.arange(steps) < options["lengths"][:, None])
-    cells = [
-        make_cell(name, 3, units, i) if name in CELLS else getattr(nnx, name)(3, units, rngs=nnx.Rngs(i))
-        for i in (0, 1)
-    ]
+    cells = [cell_of(name, units, seed) for seed in (0, 1)]
     xs = np.where(real[..., None], noise(rows, steps, 3), np.nan)
 
     def gradient(implementation, precision):

@@ -124,6 +124,13 @@ def test_a_gradient_lowers_to_two_kernels_and_no_loop(name, platform, pretend):
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
+def test_heads_lower_to_tracks_of_the_kernel(platform, pretend):
+    pretend(platform)
+    cell = jax.eval_shape(lambda: seqjax.SLSTMCell.init(jax.random.key(0), 3, 128, num_heads=4))
+    assert kernels_and_loops(platform, functools.partial(training, "fused"), cell, noise(5, 6, 3)) == (2, 0)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(
     ("rows", "units", "precision"), [(128, 512, None), (128, 512, "BF16_BF16_F32"), (37, 256, "highest")]
 )
@@ -194,7 +201,9 @@ def test_products_of_one_row_and_sums_of_products_are_one_exchange(monkeypatch, 
     """Flax's `LSTMCell` has a matrix for each gate."""
     pretend("tpu")
     stages = []
-    monkeypatch.setattr(tpu, "check", lambda loop, *_: stages.append(pallas.plan_recurrence(loop).stages))
+    monkeypatch.setattr(
+        tpu, "check", lambda loop, *_: stages.append(pallas.plan_recurrence(loop).plan.stages)
+    )
     lowered("tpu", functools.partial(training, "fused"), nnx.LSTMCell(3, 7, rngs=nnx.Rngs(0)), noise(2, 3, 3))
     assert [(len(stage.row), len(stage.reads)) for (stage,) in stages[-2:]] == [(1, 4), (4, 1)]
 

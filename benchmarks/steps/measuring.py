@@ -7,18 +7,19 @@ import multiprocessing
 from benchmarks.steps import filters, matrix_states, scans, ways
 
 MODULES = {"steps": scans, "matrix_states": matrix_states, "filters": filters}
-PATIENCE = 240  # seconds for one case
+PATIENCE = 120  # seconds for one case
 
 
 def rows(suite, earlier):
     """`earlier` has rows by case, as `ways.race` takes them."""
     if suite == "losses":
-        return _in_a_new_process(_losses)
+        return _in_a_new_process(_losses, patience=None)
     _in_a_new_process(ways.check_whole_loops)
 
     def row(case):
         """Each in a new process, so that no first call finds another's kernel, and a crash costs one case."""
-        for chunks in matrix_states.CHUNKS, matrix_states.CHUNKS[:1], ():
+        first = tuple(earlier.get(case, {}).get("chunks", matrix_states.CHUNKS))
+        for chunks in first, tuple(size for size in first if size != 32), first[:1], ():
             try:
                 found = _in_a_new_process(_row, suite, case, earlier.get(case), chunks)
             except (concurrent.futures.BrokenExecutor, TimeoutError):
@@ -30,10 +31,10 @@ def rows(suite, earlier):
     return [row(case) for case in MODULES[suite].cases()]
 
 
-def _in_a_new_process(function, *args):
+def _in_a_new_process(function, *args, patience=PATIENCE):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         try:
-            return worker.submit(function, *args).result(PATIENCE)
+            return worker.submit(function, *args).result(patience)
         except TimeoutError:
             for process in multiprocessing.active_children():
                 process.kill()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -34,17 +35,22 @@ def as_more_rows(
 
 
 def as_more_tracks(
-    run: Run, loop: Loop, mask: Mapped, operands: Inputs[Mapped], copies: int
+    run: Run,
+    loop: Loop,
+    mask: Mapped,
+    operands: Inputs[Mapped],
+    copies: int,
+    track_axes: Mapping[str, int] = TRACK_AXES,
 ) -> Outputs[Mapped]:
     sizes = copies, loop.tracks
 
     def merged(operand: Mapped, group: str) -> Array:
-        axis = TRACK_AXES[group]
+        axis = track_axes[group]
         serves_all_tracks = operand.axis is None and group == "xs" and operand.array.shape[axis] == 1
         return operand.array if serves_all_tracks else _merge(operand, axis, sizes)
 
     def parted(a: Array, group: str) -> Mapped:
-        axis = TRACK_AXES[group]
+        axis = track_axes[group]
         return Mapped(a.reshape(*a.shape[:axis], *sizes, *a.shape[axis + 1 :]), axis)
 
     arrays = Inputs(*([merged(each, name) for each in group] for name, group in operands._asdict().items()))

@@ -1,6 +1,7 @@
 """Cuts a finalized loop along an independent axis, such as its heads, and runs the parts as tracks."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from jax import Array
 
@@ -48,7 +49,13 @@ def find_heads(step: Step, replay: Step | None, pointwise: frozenset[str]) -> He
 
 
 def run_as_tracks(
-    run: Run, heads: Heads, parts: int, loop: Loop, mask: Array, operands: Inputs[Array]
+    run: Run,
+    heads: Heads,
+    parts: int,
+    loop: Loop,
+    mask: Array,
+    operands: Inputs[Array],
+    track_axes: Mapping[str, int] = batching.TRACK_AXES,
 ) -> Outputs[Array]:
     """Implements `loop` by one with `parts` times the tracks, each on its share of the axis."""
     step, replay = one_part(heads, parts)
@@ -57,7 +64,7 @@ def run_as_tracks(
     )
     given = zip(flat(operands), flat(loop.inputs), strict=True)
     mapped = regroup((division.cut(a, var, heads.axis_class, parts) for a, var in given), operands)
-    results = batching.as_more_tracks(run, smaller, Mapped(mask, None), mapped, parts)
+    results = batching.as_more_tracks(run, smaller, Mapped(mask, None), mapped, parts, track_axes)
     found = zip(flat(results), flat(loop.step.outputs), strict=True)
     return regroup((division.join(result, atom, heads.axis_class) for result, atom in found), results)
 

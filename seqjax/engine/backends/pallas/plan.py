@@ -13,9 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from seqjax.engine import internals
-from seqjax.engine.backends import xla
 from seqjax.engine.backends.pallas.pointwise import POINTWISE
-from seqjax.engine.backends.xla.split import split
 from seqjax.engine.internals import Equation
 from seqjax.engine.ir import equations, ops, tensors
 from seqjax.engine.ir.builder import Builder, Policy
@@ -35,9 +33,6 @@ from seqjax.engine.ir.nodes import (
     Store,
     ancestors,
 )
-from seqjax.engine.ir.printer import JobPrinter
-from seqjax.engine.loop.contract import Loop
-from seqjax.engine.loop.finalize import finalize
 from seqjax.engine.loop.refusals import Unsupported, describe, refusal
 from seqjax.engine.loop.step import Inputs, Step, flat
 from seqjax.engine.tracing.jaxprs import avals
@@ -118,26 +113,6 @@ def serves(eqn: Equation) -> bool:
     inner = (each for body in internals.jaxprs_in_params(eqn.params) for each in body.eqns)
     is_known = eqn.primitive.name not in MISSING and equations.obstacle(eqn) is None
     return is_floating and is_known and all(map(serves, inner))
-
-
-def plan_recurrence(loop: Loop) -> Plan:
-    """The plan for the recurrence within a loop's step."""
-    step = finalize(loop.step).step
-    xla.check(step)
-    if loop.replay is not None:
-        plan(split(finalize(loop.replay.step).step).recurrence)
-    return plan(split(step).recurrence)
-
-
-def listing(loop: Loop, rows: int, steps: int) -> list[str]:
-    planned, printer = plan_recurrence(loop), JobPrinter()
-    lines = [printer.product(product) for stage in planned.stages for product, _ in stage.terms[0]]
-    for group, vectors in (("carry", planned.carry), ("ys", planned.ys)):
-        for index, vector in enumerate(vectors):
-            target = External(sum(piece.width for piece in vector), FLOAT32, group, index)
-            for piece, (offset, width) in zip(vector, spans_of(vector), strict=True):
-                lines += printer.nest([Store((width,), piece.node, target, Access(offset, (1,)))], {})
-    return lines
 
 
 @internals.cache

@@ -8,6 +8,7 @@ call.py       the kernel as a JAX function. It alone is imported until a kernel 
 """
 
 from seqjax.engine.backends.pallas.gpu.call import check, is_faster, run
-from seqjax.engine.backends.pallas.plan import listing, serves
+from seqjax.engine.backends.pallas.plan import serves
+from seqjax.engine.backends.pallas.recurrence import listing
 
 __all__ = ["check", "is_faster", "listing", "run", "serves"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from seqjax.engine.backends import pallas, xla
+from seqjax.engine.backends import pallas
 from seqjax.engine.backends.pallas import Accuracy, Plan
 from seqjax.engine.backends.pallas.gpu import tiling
 from seqjax.engine.loop.contract import Loop
@@ -57,12 +57,12 @@ def check(loop: Loop, rows: int, steps: int) -> None:
         raise Unsupported(f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}")
     if (found := device().compute_capability) != "9.0":
         raise Unsupported(f"the GPU kernel needs Hopper, compute capability 9.0, and this GPU has {found}")
-    tiling.candidates(pallas.plan_recurrence(loop))
+    tiling.candidates(pallas.plan_recurrence(loop).plan)
 
 
 def is_faster(loop: Loop, rows: int, steps: int) -> bool:
-    plan = pallas.plan_recurrence(loop)
-    pairs_of_tracks = -(-loop.tracks // 2)  # the regions allow for two directions
+    plan, _, heads = pallas.plan_recurrence(loop)
+    pairs_of_tracks = -(-loop.tracks * heads // 2)  # the regions allow for two directions
     is_within = any(region.holds(plan, rows * pairs_of_tracks, steps) for region in REGIONS)
     return is_within and len(plan.stages) <= MOST_STAGES and device().kind == MEASURED_DEVICE
 
@@ -77,4 +77,4 @@ def _recur(loop: Loop, real: Array, inputs: Inputs[Array]) -> Outputs[Array]:
 
 
 def run(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
-    return xla.run(loop, mask, operands, _recur)
+    return pallas.run(_recur, loop, mask, operands)

@@ -6,7 +6,8 @@ kernel.py   the grid over chunks of time
 call.py     the kernel as a JAX function. It alone is imported until a kernel is lowered
 """
 
-from seqjax.engine.backends.pallas.plan import listing, serves
+from seqjax.engine.backends.pallas.plan import serves
+from seqjax.engine.backends.pallas.recurrence import listing
 from seqjax.engine.backends.pallas.tpu.call import check, is_faster, run
 
 __all__ = ["check", "is_faster", "listing", "run", "serves"]

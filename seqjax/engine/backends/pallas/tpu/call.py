@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from seqjax.engine.backends import pallas, xla
+from seqjax.engine.backends import pallas
 from seqjax.engine.backends.pallas import Accuracy, Plan, round_up
 from seqjax.engine.loop.contract import Loop
 from seqjax.engine.loop.refusals import Unsupported
@@ -19,7 +19,7 @@ MOST_ROWS, MOST_STEPS = 128, 32  # of a block
 
 def check(loop: Loop, rows: int, steps: int) -> None:
     """Raises `Unsupported` unless a TPU can run the loop as a kernel."""
-    _block(pallas.plan_recurrence(loop), SUBLANES, 1)
+    _block(pallas.plan_recurrence(loop).plan, SUBLANES, 1)
 
 
 def is_faster(loop: Loop, rows: int, steps: int) -> bool:
@@ -55,4 +55,4 @@ def _recur(loop: Loop, real: Array, inputs: Inputs[Array]) -> Outputs[Array]:
 
 
 def run(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
-    return xla.run(loop, mask, operands, _recur)
+    return pallas.run(_recur, loop, mask, operands)
