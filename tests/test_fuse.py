@@ -191,6 +191,16 @@ def test_random_scans(first):
     assert {"rows", "whole"} <= {random_scans.check(seed) for seed in range(first, first + 6)}
 
 
+def test_a_gradient_inside_saves_no_more_than_one_outside():
+    model, x = linen.RNN(linen.LSTMCell(32)), noise(8, 200, 32)
+    parameters = jax.eval_shape(model.init, KEY, x)
+    inside, outside = (
+        jax.jit(step).lower(parameters, x).compile().memory_analysis().temp_size_in_bytes
+        for step in (seqjax.fuse(with_gradient(model.apply)), with_gradient(seqjax.fuse(model.apply)))
+    )
+    assert inside < 1.1 * outside
+
+
 def sharded(function):
     mesh = jax.make_mesh((3,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:3])
     rows = jax.P(None, "rows")

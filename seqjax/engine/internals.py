@@ -89,6 +89,13 @@ def inside(eqn: Equation) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def as_traced(eqn: Equation) -> Iterator[None]:
+    """The context for tracing something in the place of an equation, whatever the user has switched on."""
+    with eqn.ctx.manager, jax.numpy_rank_promotion("allow"), jax.disable_jit(False):
+        yield
+
+
 def bound_axes() -> Hashable:
     """What tracing depends on inside a `shard_map`, beyond the types."""
     return core.get_axis_env(), config._check_vma.value

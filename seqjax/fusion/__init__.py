@@ -3,6 +3,8 @@
 api.py       traces the function, and runs the rewritten program
 modules.py   passes the state of NNX modules through that
 rewrite.py   finds the scans, at any depth, and replaces those that gain
+calls.py     a scan and the equation that replaces it
+residuals.py what a forward scan hands to its backward scan
 layouts.py   whether a scan's arrays lie time-major in memory
 plan.py      divides a scan's body into what the engine runs and what runs around it
 carries.py   the parts of a carry that are no state: clocks, sums and output arrays

@@ -1,17 +1,15 @@
 """Replaces the scans of a jaxpr, at any depth, by calls of the engine. All else stays as it was traced."""
 
-import functools
+import contextlib
 from typing import Any, NamedTuple
 
-import jax
-
-from seqjax.engine import Choice, internals, jaxprs
+from seqjax.engine import Choice, internals
 from seqjax.engine.internals import ClosedJaxpr, Equation, Jaxpr
 from seqjax.engine.loop.refusals import Unsupported
-from seqjax.engine.tracing.closure import closure_of
-from seqjax.fusion import run
+from seqjax.fusion.calls import Replacement, ScanCall, call_of, on_the_engine
 from seqjax.fusion.layouts import Layouts
-from seqjax.fusion.plan import Scan, Target, plan
+from seqjax.fusion.plan import Target
+from seqjax.fusion.residuals import with_fewer_residuals
 
 ENTERED = (
     *("jit", "closed_call", internals.CHECKPOINT, "shard_map", "cond", "while", "scan"),
@@ -42,12 +40,9 @@ def rewrite(jaxpr: Any, target: Target) -> tuple[Any, list[Finding]]:
 @internals.weak_cache
 def _rewritten(jaxpr: Any, target: Target, _axes: object) -> tuple[Any | None, list[Finding]]:
     """Cached, since JAX files what it compiles under the identity of a jaxpr."""
-    layouts, eqns, findings = Layouts(jaxpr), [], []
+    scans, eqns, findings = _Scans(jaxpr, target), [], []
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "scan":
-            new, found = _rewrite_scan(eqn, layouts, target)
-        else:
-            new, found = _rewrite_inside(eqn, target)
+        new, found = scans.rewrite(eqn) if eqn.primitive.name == "scan" else _rewrite_inside(eqn, target)
         eqns.append(new)
         findings += found
     is_changed = any(new is not old for new, old in zip(eqns, jaxpr.eqns, strict=True))
@@ -73,49 +68,44 @@ def _rewrite_inside(eqn: Equation, target: Target) -> tuple[Equation, list[Findi
     return eqn.replace(params=params) if is_changed else eqn, findings
 
 
-def _rewrite_scan(eqn: Equation, layouts: Layouts, target: Target) -> tuple[Equation, list[Finding]]:
-    place, steps = _place(eqn), eqn.params["length"]
-    around, inner = _rewrite_inside(eqn, target)
-    if any(each.rows is not None and each.steps >= FEWEST_STEPS_OF_AN_INNER_LOOP for each in inner):
-        return around, [
-            Finding(place, steps, None, Choice("scan", "the engine runs the scans inside it")),
-            *inner,
-        ]
-    time_major = layouts.is_time_major(eqn)
-    try:
-        call, rows, choice = _on_the_engine(eqn, time_major, target)
-    except Unsupported as why:
-        return around, [Finding(place, steps, None, Choice("scan", str(why))), *inner]
-    layouts.note(eqn, time_major)
-    return call, [Finding(place, steps, rows, choice)]
+class _Scans:
+    """Rewrites the scans of one jaxpr, in order."""
 
+    def __init__(self, jaxpr: Any, target: Target) -> None:
+        self._layouts, self._target = Layouts(jaxpr), target
+        self._decided: dict[int, Replacement] = {}  # backward scans, by the identity of their equations
 
-def _on_the_engine(eqn: Equation, time_major: bool, target: Target) -> tuple[Equation, int, Choice]:
-    """A `jit` with the operands and the results of the scan, its rows, and what runs them."""
-    body, types = eqn.params["jaxpr"], jaxprs.avals(eqn.invars)
-    if eqn.effects:
-        raise Unsupported("its body has side effects or collectives")
-    with eqn.ctx.manager, jax.numpy_rank_promotion("allow"), jax.disable_jit(False):
-        closure = closure_of(body, jax.tree.structure([0] * len(eqn.outvars)))
-        counts = internals.scan_operand_counts(eqn)
-        scan = Scan(closure.code, *counts, eqn.params["length"], eqn.params["reverse"])
-        planned = plan(scan, target, internals.bound_axes())
-        if isinstance(planned, str):
-            raise Unsupported(planned)
-        function = functools.partial(run.fused_scan, closure.consts, plan=planned, time_major=time_major)
+    def rewrite(self, eqn: Equation) -> tuple[Equation, list[Finding]]:
+        place, steps = _place(eqn), eqn.params["length"]
+        around, inner = _rewrite_inside(eqn, self._target)
         try:
-            traced = jax.make_jaxpr(function)(*types)
-            if traced.consts:  # the equation must hold them, as the scan did
-                traced = jax.make_jaxpr(jax.jit(function))(*types)
-        except (TypeError, ValueError) as error:
-            raise Unsupported(f"JAX refuses its body on one row: {error}") from error
-    (call,) = traced.jaxpr.eqns
-    if not all(map(internals.is_same_type, traced.out_avals, jaxprs.avals(eqn.outvars))):
-        raise Unsupported("its results vary over different mesh axes")
-    renamed = dict(zip(traced.jaxpr.invars, eqn.invars, strict=True))
-    operands = [renamed[atom] if isinstance(atom, internals.Var) else atom for atom in call.invars]
-    call = call.replace(invars=operands, outvars=eqn.outvars, source_info=eqn.source_info)
-    return call, planned.rows, planned.choice
+            new, rows, choice = self._decided.get(id(eqn)) or self._replace(call_of(eqn), inner)
+        except Unsupported as why:
+            return around, [Finding(place, steps, None, Choice("scan", str(why))), *inner]
+        return new, [Finding(place, steps, rows, choice)]
+
+    def _replace(self, call: ScanCall, inner: list[Finding]) -> Replacement:
+        if any(each.rows is not None and each.steps >= FEWEST_STEPS_OF_AN_INNER_LOOP for each in inner):
+            raise Unsupported("the engine runs the scans inside it")
+        if (pair := self._with_its_reader(call)) is not None:
+            with contextlib.suppress(Unsupported):  # then each is tried as it was traced
+                forward, self._decided[id(pair[1].eqn)] = map(self._on_the_engine, pair)
+                return forward
+        return self._on_the_engine(call)
+
+    def _with_its_reader(self, call: ScanCall) -> tuple[ScanCall, ScanCall] | None:
+        """A forward scan and its backward scan, with fewer residuals between them."""
+        reader, private = self._layouts.only_reader(call) or (None, [])
+        if reader is None or id(reader.eqn) in self._decided or call.eqn.effects or reader.eqn.effects:
+            return None
+        with internals.as_traced(call.eqn):
+            return with_fewer_residuals(call, reader, private)
+
+    def _on_the_engine(self, call: ScanCall) -> Replacement:
+        time_major = self._layouts.is_time_major(call)
+        replacement = on_the_engine(call, time_major, self._target)
+        self._layouts.note(call, time_major)
+        return replacement
 
 
 def _place(eqn: Equation) -> str:
