@@ -89,3 +89,20 @@ def test_memory_is_flat_over_100_000_calls():
 def test_new_lengths_take_no_more_memory_than_under_lax_scan():
     kernel, lax_scan = growth("lengths")
     assert kernel <= lax_scan
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(("rows", "steps", "units"), [(384, 16, 768), (128, 20, 256), (96, 100, 64)])
+def test_on_many_cores_a_gradient_takes_less_memory_than_lax_scan(rows, steps, units, monkeypatch):
+    cell = jax.eval_shape(lambda: seqjax.GRUCell.init(jax.random.key(0), units, units))
+    xs = jax.ShapeDtypeStruct((rows, steps, units), jnp.float32)
+
+    def temporary_bytes(implementation):
+        gradient = jax.grad(
+            lambda *args: seqjax.scan(args[0], None, args[1], implementation=implementation)[1].sum()
+        )
+        return jax.jit(gradient).lower(cell, xs).compile().memory_analysis().temp_size_in_bytes
+
+    reference = temporary_bytes("scan")
+    monkeypatch.setenv("PJRT_NPROC", "96")
+    assert temporary_bytes("fused") < reference

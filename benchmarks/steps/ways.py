@@ -17,6 +17,7 @@ REREAD_FLAGS = "--xla_flags_reset=true"  # XLA then reads XLA_FLAGS at each comp
 LOOP_BYTES = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold="
 XLA_DEFAULT_BYTES, ANY_BYTES = 1024, 10**9
 FAR_BEHIND = 2  # times the fastest peer's time
+LONG_REST = 0.25  # seconds: OpenBLAS's threads spin for so long after a solve, and would slow the next way
 
 
 class Way(NamedTuple):
@@ -110,7 +111,7 @@ def _also_rans(seconds):
 def _seconds(ways):
     """One short turn for every way, then three rounds for ours and the peers that come near the fastest."""
     is_all_xla = {contender(name) for name in ways} == {OURS, "lax.scan"}
-    rest = 0.005 if is_all_xla else timing.REST  # onnxruntime's and OpenBLAS's threads spin for long
+    rest = 0.005 if is_all_xla else LONG_REST
     trial = timing.in_turns({name: way.run for name, way in ways.items()}, rounds=1, turn=0.01, rest=rest)
     finalists = {name: way.run for name, way in ways.items() if name not in _far_behind(trial)}
     return trial | timing.in_turns(finalists, rounds=3, turn=0.04, rest=rest)

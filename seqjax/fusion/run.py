@@ -112,8 +112,12 @@ def _run_rows(plan: Plan, operands: Inputs[Mapped], rows: int, time_major: bool)
         a = jnp.broadcast_to(a, (rows, *jnp.shape(a))) if axis is None else jnp.moveaxis(a, axis, 0)
         return internals.vary(a, plan.row.varying)
 
+    def swapped(a: Array) -> Array:
+        """Under `vmap` a reshape moves the mapped axis, which would only add to the swaps."""
+        return a.swapaxes(0, 1) if len(plan.levels) > 1 else _swapped(a, time_major)
+
     def by_row_and_step(x: Mapped) -> Array:
-        return rows_first(Mapped(_swapped(x.array, time_major), 0) if x.axis == 1 else x)
+        return rows_first(Mapped(swapped(x.array), 0) if x.axis == 1 else x)
 
     closure = plan.row.close([each.array for each in operands.shared if each.axis is None])
     context = [rows_first(each) for each in operands.shared if each.axis is not None]
@@ -129,7 +133,7 @@ def _run_rows(plan: Plan, operands: Inputs[Mapped], rows: int, time_major: bool)
         time_major=time_major,
         totals=len(plan.row.step.outputs.totals),
     )
-    ys = [_swapped(y[:, :, 0], time_major) for y in ys]
+    ys = [swapped(y[:, :, 0]) for y in ys]
     return Outputs([a[:, 0] for a in carry], ys, [a[0] for a in totals])
 
 

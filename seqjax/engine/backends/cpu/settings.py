@@ -13,6 +13,8 @@ MOST_ROWS_WITHOUT_PRODUCTS = 8  # enough to hide the time that each row waits fo
 FIRST_CACHE_BYTES = 24 * 1024  # for what a step touches
 SECOND_CACHE_BYTES = 384 * 1024  # for what a block touches
 FEWEST_REPLAYED_STEPS = 12  # of a block, whose checkpoints then take a twelfth of all the states
+MOST_SLOTS = 128  # of a block with matrix products
+SMALL_TOTALS_BYTES = 16 * 1024  # which cost a part less than the rest of its workspace
 PARTS_FOR_A_THREAD = 4  # where parts are cheap, so that a thread that is held up can leave some to the others
 
 
@@ -25,13 +27,28 @@ def useful_threads(program: Program, rows: int, steps: int, tracks: int) -> int:
     return max(1, min(thread_count(), int(cycles // CYCLES_FOR_A_THREAD)))
 
 
+def _affordable_parts(program: Program, memory: Memory, tokens: int) -> int:
+    """Each part has its own totals and workspace. Together they take no more than half of what is streamed.
+
+    So a gradient stays smaller than under `lax.scan`, on any number of cores. The others share columns.
+    """
+    totals = sum(total.height * total.width * total.dtype.itemsize for total in program.main.totals)
+    if totals < SMALL_TOTALS_BYTES:
+        return tokens
+    streamed = tokens * sum(
+        buffer.size * buffer.dtype.itemsize for buffer in [*program.operands.xs, *program.ys]
+    )
+    return max(2, streamed // (2 * (totals + MOST_SLOTS * memory.slot_bytes)))
+
+
 def divide_work(
     program: Program, memory: Memory, shape: tuple[int, int, int], ragged: bool, time_major: bool = False
 ) -> Settings[int]:
     """For a call of this `shape`: its rows, steps and tracks."""
     (rows, steps, tracks), layout, weights = shape, program.layout, recurrent_weights(program)
     threads = useful_threads(program, rows, steps, tracks)
-    threads_a_track, members = _ceil_div(threads, tracks), 1
+    most_parts = _affordable_parts(program, memory, rows * steps)
+    threads_a_track, members = min(_ceil_div(threads, tracks), most_parts), 1
     if layout.interleaved:
         most_rows = layout.lanes
     elif weights:
@@ -46,7 +63,6 @@ def divide_work(
 
     if sum(weights) >= CACHED_WEIGHTS:
         parts = max(1, min(threads_a_track, rows // STREAMING_ROWS))
-        members = max(1, min(threads // (tracks * parts), min(weights) // WEIGHTS_FOR_A_MEMBER))
     elif memory.packed_size or threads == 1:
         parts = min(threads_a_track, rows)
     else:
@@ -55,12 +71,15 @@ def divide_work(
         parts = min(
             fewest * max(min(tiles // fewest, PARTS_FOR_A_THREAD), 1), tiles if layout.interleaved else rows
         )
+    parts = min(parts, most_parts)
+    if sum(weights) >= CACHED_WEIGHTS or (weights and parts == most_parts):
+        members = max(1, min(threads // (tracks * parts), min(weights) // WEIGHTS_FOR_A_MEMBER))
 
     rows_a_part = _ceil_div(rows, parts)
     tile_rows = most_rows if layout.interleaved else _ceil_div(rows_a_part, _ceil_div(rows_a_part, most_rows))
     # A block passes once over the input weights and the totals: long blocks pay if those leave the cache.
     wanted = (32 if layout.interleaved else 2) * tile_rows
-    wanted = max(64, wanted) if memory.packed_size < CACHED_WEIGHTS else 128
+    wanted = max(64, wanted) if memory.packed_size < CACHED_WEIGHTS else MOST_SLOTS
     slots = min(wanted, max(SECOND_CACHE_BYTES, 4 * memory.packed_size) // max(memory.slot_bytes, 1))
     slots = max(slots, tile_rows * (1 if program.replay is None else FEWEST_REPLAYED_STEPS))
     return Settings(
