@@ -14,6 +14,7 @@ FIRST_CACHE_BYTES = 24 * 1024  # for what a step touches
 SECOND_CACHE_BYTES = 384 * 1024  # for what a block touches
 FEWEST_REPLAYED_STEPS = 12  # of a block, whose checkpoints then take a twelfth of all the states
 MOST_SLOTS = 128  # of a block with matrix products
+STEPS_FOR_A_SLOT = 8  # of the whole call, for each slot that more than two threads hold in all
 SMALL_TOTALS_BYTES = 16 * 1024  # which cost a part less than the rest of its workspace
 PARTS_FOR_A_THREAD = 4  # where parts are cheap, so that a thread that is held up can leave some to the others
 
@@ -81,6 +82,8 @@ def divide_work(
     wanted = (32 if layout.interleaved else 2) * tile_rows
     wanted = max(64, wanted) if memory.packed_size < CACHED_WEIGHTS else MOST_SLOTS
     slots = min(wanted, max(SECOND_CACHE_BYTES, 4 * memory.packed_size) // max(memory.slot_bytes, 1))
+    workspaces = min(threads, tracks * parts)
+    slots = min(slots, max(2 * slots, rows * steps * tracks // STEPS_FOR_A_SLOT) // workspaces)
     slots = max(slots, tile_rows * (1 if program.replay is None else FEWEST_REPLAYED_STEPS))
     return Settings(
         threads=min(threads, tracks * parts * members),
