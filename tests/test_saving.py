@@ -6,11 +6,13 @@ import enum
 import json
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
+import seqjax
 from seqjax.data import Vocabulary
 from seqjax.train import load_model, save_model
 
@@ -159,3 +161,35 @@ def test_a_link_and_a_files_mode_stay(tmp_path):
     save_model(tmp_path / "link", Configured(1, rngs=None), {"setting": 1})
     assert (tmp_path / "link").is_symlink() and (tmp_path / "private").stat().st_mode & 0o777 == 0o600
     assert load_model(tmp_path / "private", Configured).setting == 1
+
+
+class Noisy(nnx.Module):
+    def __init__(self, rngs):
+        self.layers = seqjax.nn.GRU(3, 7, num_layers=2, dropout=0.5, zoneout=0.5, rngs=rngs)
+
+
+def test_loading_compiles_nothing_and_the_model_can_train(tmp_path, compilations):
+    save_model(tmp_path / "model.npz", Noisy(nnx.Rngs(1)), {})
+    jax.clear_caches()
+    compilations.clear()
+    model = load_model(tmp_path / "model.npz", Noisy)
+    assert not compilations
+    model.train()
+    draws = [model.layers.dropout.rngs(), model.layers.dropout.rngs(), model.layers.noise.rngs()]
+    assert len({jax.random.key_data(key).tobytes() for key in draws}) == 3
+
+
+class NeedsValues(nnx.Module):
+    def __init__(self, how, rngs):
+        self.weight, table = nnx.Param(rngs.params.normal((3,))), jnp.arange(3.0)
+        total = float(table.sum()) if how == "reads" else None
+        self.total = lambda: table.sum() if total is None else total
+
+
+@pytest.mark.parametrize("how", ["reads", "keeps"])
+def test_a_constructor_may_read_arrays_or_keep_them_outside_the_state(how, tmp_path):
+    model = NeedsValues(how, nnx.Rngs(1))
+    save_model(tmp_path / "model.npz", model, {"how": how})
+    loaded = load_model(tmp_path / "model.npz", NeedsValues)
+    assert loaded.total() == 3
+    np.testing.assert_array_equal(loaded.weight[...], model.weight[...])

@@ -16,7 +16,7 @@ from seqjax.__main__ import main
 from seqjax.data import read_conllu
 from seqjax.tasks.options import saved_model
 from seqjax.tasks.tag import Options, Tagger, training
-from seqjax.tasks.tag.model import _likeliest
+from seqjax.tasks.tag.model import _logits
 from seqjax.tasks.tag.task import Tag
 from seqjax.train import load_model
 
@@ -126,6 +126,14 @@ def test_a_sentence_is_scored_the_same_alone_and_packed_among_others(trained, ta
     np.testing.assert_allclose(logits(sentences, 5), logits(sentences[5:6], 0), atol=1e-5)
 
 
+def test_no_new_size_of_input_compiles(tagger, compilations):
+    tagger.tag([["ko"]])
+    compilations.clear()
+    for sentences, words in [(1, 200), (3, 7), (150, 30)]:
+        tagger.tag([[f"{i}-{j}" for j in range(words)] for i in range(sentences)])
+    assert not compilations
+
+
 def test_long_and_empty_input(tagger):
     assert tagger.tag([[], ["ko", "a" * 500 + "다"] * 100]) == [[], ["AUX", "VERB"] * 100]
     assert tagger.tag([[]]) == [[]]
@@ -136,9 +144,10 @@ def test_long_and_empty_input(tagger):
 def test_a_sentence_of_10_000_words_needs_little_memory(tagger):
     sentences = [[word for n in range(5_000) for word in ("ko", f"{n}다")], *[["ko", "abcs"]] * 200]
     tracemalloc.start()
-    [batch] = tagger.encode(sentences).batches()
+    [batch] = tagger.encode(sentences).unspelt_batches()
     on_host, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
-    compiled = _likeliest.lower(*nnx.split(tagger), batch).compile()
+    spellings = np.zeros((*batch["words"].shape, tagger.spelling_lstm.out_features), np.float32)
+    compiled = _logits.lower(*nnx.split(tagger), batch, spellings).compile()
     assert on_host + compiled.memory_analysis().temp_size_in_bytes < 100e6
     assert tagger.tag(sentences)[0] == ["AUX", "VERB"] * 5_000
 

@@ -98,11 +98,13 @@ class Layout:
         if real is None:
             return crossed[:, travel]
         real = real[:, travel]
+        may_restart_at_first = self.resets is not None and not reverse
+        if self.mask is None:  # the real steps lie together
+            return (crossed & real & _delayed(real, may_restart_at_first))[:, travel]
         segment = jnp.cumsum(crossed, axis=1, dtype=jnp.int32)
         latest = jax.lax.cummax(jnp.where(real, segment, -1), axis=1)
         previous = _delayed(latest, -1)  # the segment of the real step before, or -1 at the first
         is_new = real & (segment > jnp.maximum(previous, 0))
-        may_restart_at_first = self.resets is not None and not reverse
         return (is_new if may_restart_at_first else is_new & (previous >= 0))[:, travel]
 
     def _boundaries_before(self, reverse: bool) -> Array:

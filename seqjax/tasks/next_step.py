@@ -42,6 +42,13 @@ class NextStep(nnx.Module):
         return carry, {"logits": logits}
 
 
+def steps_to_draw(wanted: int) -> int:
+    """One of a few counts, so that a new one seldom compiles. A longer sample starts with the shorter."""
+    if wanted < 0:
+        raise ValueError(f"A sample has 0 or more steps, got {wanted}.")
+    return data.bucket_length(wanted, shortest=512)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How to build and train a model. A batch is `rows` windows of `width` steps."""

@@ -60,11 +60,11 @@ def _restored(name: str, stored: np.ndarray, leaf: Any, promote: bool) -> Any:
             return stored if hasattr(leaf, "dtype") else stored.item()  # JAX would cut it to 32 bits
         leaf = jnp.asarray(leaf)
     if _is_key(leaf):
-        value = jax.random.wrap_key_data(jnp.array(stored), dtype=leaf.dtype)
+        value = jax.random.wrap_key_data(jax.device_put(stored), dtype=leaf.dtype)
     elif stored.dtype.type is not np.void:
-        value = jnp.array(stored)
+        value = jax.device_put(stored)
     elif not is_plain(leaf.dtype) and stored.itemsize == leaf.dtype.itemsize:
-        value = jnp.array(stored.view(leaf.dtype))
+        value = jax.device_put(stored.view(leaf.dtype))
     else:
         raise ValueError(f"{name} is stored in another type than the model's {leaf.dtype}")
     if promote and value.dtype != leaf.dtype and value.shape == leaf.shape:

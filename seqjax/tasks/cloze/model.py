@@ -11,6 +11,7 @@ from flax import nnx
 import seqjax
 from seqjax.data import Vocabulary, bucket_length, pad
 from seqjax.tasks import exports
+from seqjax.tasks.compiling import quick_jit
 
 BLANK = "_"
 HIDDEN = 0  # the vocabulary's unknown id: a character never seen tells the model as little as a hidden one
@@ -76,6 +77,6 @@ class Filler(nnx.Module):
         exports.export(graph, path, inputs, {"holes": ["batch", "holes"]}, characters=self.characters.tokens)
 
 
-@jax.jit
+@quick_jit
 def _log_probabilities(graph: Any, state: Any, *inputs: Any) -> jax.Array:
     return jax.nn.log_softmax(nnx.merge(graph, state)(*inputs))

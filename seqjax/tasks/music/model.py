@@ -1,5 +1,6 @@
 """The model of `seqjax music`: a recurrent network that gives each key's probability at the next step."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from seqjax import decode, heads, nn
-from seqjax.data import KEYS
+from seqjax.data import KEYS, bucket_length, pad
 from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
-from seqjax.tasks.next_step import NextStep
+from seqjax.tasks.next_step import NextStep, steps_to_draw
 
 REACH = 12  # semitones
 
@@ -63,12 +64,9 @@ class Composer(NextStep):
 
     def compose(self, opening: np.ndarray, steps: int, seed: int = 0) -> np.ndarray:
         """The piano roll `opening`, `[time, 88]`, continued for `steps` steps."""
-
-        @nnx.jit
-        def continued(model: Composer, prompts: Any, key: jax.Array) -> jax.Array:
-            return decode.unroll(model.step, heads.bernoulli_sample, None, prompts, steps=steps, key=key)
-
-        return np.concatenate([opening, continued(self, opening[None] > 0, jax.random.key(seed))[0]])
+        prompts = pad([opening > 0], length=bucket_length(len(opening), shortest=16, growth=4))
+        drawn = np.asarray(_continued(*nnx.split(self), *prompts, jax.random.key(seed), steps_to_draw(steps)))
+        return np.concatenate([opening, drawn[0, :steps]])
 
     def to_onnx(self, path: exports.Path) -> None:
         x = exports.example(KEYS, dtype=bool)
@@ -79,3 +77,9 @@ def note_log_odds(pieces: list[np.ndarray]) -> np.ndarray:
     """The logits of a model without memory, from add-one counts of each key."""
     held, steps = sum(piece.sum(0) for piece in pieces), sum(map(len, pieces))
     return np.log((held + 1) / (steps - held + 1)).astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _continued(graph: Any, state: Any, prompts: Any, lengths: Any, key: jax.Array, steps: int) -> jax.Array:
+    step = nnx.merge(graph, state).step
+    return decode.unroll(step, heads.bernoulli_sample, None, prompts, lengths=lengths, steps=steps, key=key)

@@ -12,6 +12,7 @@ from flax import nnx
 from seqjax import baselines, nn
 from seqjax.data import AMINO_ACIDS, STRUCTURES, Vocabulary, bucket_batches
 from seqjax.tasks import exports
+from seqjax.tasks.compiling import quick_jit
 from seqjax.tasks.layers import recurrent
 
 RESIDUES = Vocabulary(AMINO_ACIDS)  # any other letter is the unknown residue
@@ -78,6 +79,6 @@ class Predictor(nnx.Module):
         return {"probabilities": jax.nn.softmax(logits).mean(0)}
 
 
-@jax.jit
+@quick_jit
 def _log_probabilities(graph: Any, state: Any, ids: jax.Array, lengths: jax.Array) -> jax.Array:
     return jax.nn.log_softmax(jnp.stack([member(ids, lengths) for member in nnx.merge(graph, state).members]))

@@ -11,6 +11,7 @@ from flax import nnx
 from seqjax import heads
 from seqjax.data import QUIETEST, Bucket, Vocabulary, bucket_batches, log_mel, pad
 from seqjax.tasks import exports
+from seqjax.tasks.compiling import quick_jit
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.speech.inputs import BANDS, model_steps, speech_frames
 
@@ -116,6 +117,6 @@ class Recognizer(nnx.Module):
         return {"labels": labels, "label_counts": counts, "logits": logits}
 
 
-@jax.jit
+@quick_jit
 def _likeliest(graph: Any, state: Any, steps: jax.Array, lengths: jax.Array) -> Any:
     return heads.ctc_greedy(nnx.merge(graph, state)(steps, lengths), lengths=lengths)

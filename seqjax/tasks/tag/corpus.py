@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from seqjax.data import Vocabulary, bucket_length, pack, pad
 Batch = dict[str, Any]
 
 ROWS, WIDTH = 16, 48  # sentences lie end to end in the rows of a batch, and so do the spellings of its words
+TAGGING_ROWS, TAGGING_WIDTH, SPELLING_ROWS = 8, 256, 256
 HEAD, TAIL = 6, 8  # of a long word, only this many first and last characters are spelt out
 WITHHOLDING = {"words": 60, "affixes": 100}
 CHARACTER_DROPOUT = 0.05
@@ -60,13 +61,27 @@ class Corpus:
         self.lengths = np.array([len(sentence) for sentence in sentences])
         self.words = words.encode(map(str.lower, distinct.tokens))
         self.affixes = np.stack([affixes.encode(affixes_of(word)) for word in distinct.tokens])
-        self.spellings, self.spelling_lengths = pad([characters.encode(spelling(w)) for w in distinct.tokens])
+        spellings = [characters.encode(spelling(word)) for word in distinct.tokens]
+        self.spellings, self.spelling_lengths = pad(spellings, length=HEAD + TAIL)
 
     def batches(self) -> list[Batch]:
         """Every sentence, whole. A batch's `positions` say which running word is in each slot."""
-        width = bucket_length(self.lengths.max(), shortest=2 * WIDTH)
-        rows = max(1, 2 * ROWS * WIDTH // width)
+        return self._with_spellings(self.unspelt_batches())
+
+    def unspelt_batches(self) -> list[Batch]:
+        """`batches` without the characters. They have one shape, unless a sentence is very long."""
+        width = bucket_length(self.lengths.max(), shortest=TAGGING_WIDTH, growth=4)
+        rows = max(1, TAGGING_ROWS * TAGGING_WIDTH // width)
         return self._batches(np.arange(len(self.text)), self.lengths, rows, width)
+
+    def spelling_batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The characters of the distinct words, one word a row, and their lengths. All have one shape."""
+        for first in range(0, len(self.spellings), SPELLING_ROWS):
+            chosen = slice(first, first + SPELLING_ROWS)
+            yield (
+                _grow(self.spellings[chosen], SPELLING_ROWS),
+                _grow(self.spelling_lengths[chosen], SPELLING_ROWS),
+            )
 
     def training_batches(self, rng: np.random.Generator) -> list[Batch]:
         """The sentences in random order, cut where they exceed a row, with rare words often withheld."""
@@ -76,7 +91,8 @@ class Corpus:
                 np.array_split(sentence, -(-len(sentence) // WIDTH)) if len(sentence) > WIDTH else [sentence]
             )
         pieces = [pieces[index] for index in rng.permutation(len(pieces))]
-        batches = self._batches(np.concatenate(pieces), np.array([len(p) for p in pieces]), ROWS, WIDTH)
+        lengths = np.array([len(piece) for piece in pieces])
+        batches = self._with_spellings(self._batches(np.concatenate(pieces), lengths, ROWS, WIDTH))
 
         # Something seen n times passes as unknown with probability a / (a + n), which teaches the model to
         # read spellings. Here a follows the share of words seen once: that of new words in new text.
@@ -99,21 +115,24 @@ class Corpus:
                 "lengths": _grow(packing.lengths[chosen], rows),
                 "sentence_ids": _grow(packing.segment_ids[chosen], rows, -1),
             }
-            batches.append(batch | self._look_up(self.text[batch["positions"]]))
+            text = self.text[batch["positions"]]
+            batches.append(batch | {"words": self.words[text], "affixes": self.affixes[text]})
+        return batches
+
+    def _with_spellings(self, batches: list[Batch]) -> list[Batch]:
+        batches = [batch | self._spell(self.text[batch["positions"]]) for batch in batches]
         spelling_rows = bucket_length(max(len(batch["characters"]) for batch in batches), growth=1.25)
         for batch in batches:
             for name in ("characters", "character_lengths", "spelling_ids"):
                 batch[name] = _grow(batch[name], spelling_rows)
         return batches
 
-    def _look_up(self, text: np.ndarray) -> Batch:
+    def _spell(self, text: np.ndarray) -> Batch:
         distinct, which = np.unique(text, return_inverse=True)
         lengths = self.spelling_lengths[distinct]
         characters = self.spellings[distinct][np.arange(self.spellings.shape[1]) < lengths[:, None]]
         packing = pack(lengths, WIDTH)
         return {
-            "words": self.words[text],
-            "affixes": self.affixes[text],
             "characters": characters[packing.steps],
             "character_lengths": packing.lengths,
             "spelling_ids": packing.segment_ids,

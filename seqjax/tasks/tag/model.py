@@ -1,7 +1,8 @@
 """The model of `seqjax tag`: a BiLSTM over each word's characters, under a BiLSTM over the sentence."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from flax import nnx
 from seqjax import heads, nn
 from seqjax.data import Vocabulary
 from seqjax.tasks import exports
+from seqjax.tasks.compiling import quick_jit
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.tag.corpus import Batch, Corpus, affixes_of
 
@@ -90,11 +92,11 @@ class Network(nnx.Module):
         states = states.reshape(-1, 2, states.shape[-1] // 2)
         return states[batch["last_characters"], 0], states[batch["first_characters"], 1]
 
-    def read_padded_spellings(self, characters: jax.Array, lengths: jax.Array) -> list[jax.Array]:
-        """`read_spellings`, where each word has a row of its own: `[*words, letters]`."""
+    def read_padded_spellings(self, characters: jax.Array, lengths: jax.Array) -> jax.Array:
+        """`read_spellings`, joined, where each word has a row of its own: `[*words, letters]`."""
         inputs = self.character_embedding(characters)
         [directions], _ = self.spelling_lstm(inputs, lengths=lengths, return_carry=True)
-        return [getattr(carry, "h", carry) for carry in directions]
+        return jnp.concatenate([getattr(carry, "h", carry) for carry in directions], axis=-1)
 
 
 class Tagger(Network):
@@ -112,11 +114,22 @@ class Tagger(Network):
 
     def predict(self, corpus: Corpus) -> list[str]:
         """The likeliest tag of each running word."""
-        predicted, (graph, state) = np.zeros(len(corpus.text), np.int32), nnx.split(self)
-        for batch in corpus.batches():
-            real = batch["sentence_ids"] >= 0
-            predicted[batch["positions"][real]] = np.asarray(_likeliest(graph, state, batch))[real]
+        graph, states = self._split_networks()
+        spellings = [_spell_all(graph, state, corpus) for state in states]
+        predicted = np.zeros(len(corpus.text), np.int32)
+        for batch in corpus.unspelt_batches():
+            text, real = corpus.text[batch["positions"]], batch["sentence_ids"] >= 0
+            pairs = zip(states, spellings, strict=True)
+            logits = np.sum([_logits(graph, state, batch, table[text]) for state, table in pairs], axis=0)
+            tags = _viterbi(graph, states, logits, batch) if self.crf else logits.argmax(-1)
+            predicted[batch["positions"][real]] = np.asarray(tags)[real]
         return self.tags.decode(predicted)
+
+    def _split_networks(self) -> tuple[Any, list[nnx.State]]:
+        """One graph, and the state of each network, so that all of them share their compiled programs."""
+        graph, _ = nnx.split((self, *self.others)[-1])
+        own = nnx.state(self, lambda path, _: path[0] != "others")
+        return graph, [own, *map(nnx.state, self.others)]
 
     def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
         """The likeliest tag of each word of each sentence."""
@@ -143,11 +156,12 @@ class Tagger(Network):
     ) -> dict[str, jax.Array]:
         """One sentence a row, since ONNX's recurrent operators know no segments."""
 
-        def logits_of(network: Network) -> jax.Array:
+        networks, each = (self, *self.others), []
+        for network in networks:
             spellings = network.read_padded_spellings(characters, character_lengths)
-            return network.score(words, affixes, spellings, lengths=lengths)[0]
-
-        return {"tags": _best_tags(self, logits_of, lengths=lengths)}
+            each.append(network.score(words, affixes, [spellings], lengths=lengths)[0])
+        logits = functools.reduce(jnp.add, each)
+        return {"tags": _best_path(networks, logits, lengths=lengths) if self.crf else logits.argmax(-1)}
 
 
 def loss(tagger: Tagger, batch: Batch) -> jax.Array:
@@ -173,12 +187,27 @@ def _sentences_of(batch: Batch) -> dict[str, Any]:
     return {"lengths": batch["lengths"], "segment_ids": batch["sentence_ids"]}
 
 
-@jax.jit
-def _likeliest(graph: Any, state: Any, batch: Batch) -> jax.Array:
-    return _best_tags(nnx.merge(graph, state), lambda network: network(batch)[0], **_sentences_of(batch))
+def _best_path(networks: Sequence[Network], logits: jax.Array, **sentences: Any) -> jax.Array:
+    each = [network.crf and network.crf.transitions for network in networks]
+    return heads.crf_viterbi(logits, jax.tree.map(lambda *parts: sum(parts), *each), **sentences)
 
 
-def _best_tags(tagger: Tagger, logits_of: Callable[[Network], jax.Array], **sentences: Any) -> jax.Array:
-    scores = [(logits_of(each), each.crf and each.crf.transitions) for each in (tagger, *tagger.others)]
-    logits, transitions = jax.tree.map(lambda *parts: sum(parts), *scores)
-    return heads.crf_viterbi(logits, transitions, **sentences) if tagger.crf else logits.argmax(-1)
+def _spell_all(graph: Any, state: Any, corpus: Corpus) -> np.ndarray:
+    """What a network makes of the spelling of each distinct word."""
+    return np.concatenate([_spell(graph, state, *batch) for batch in corpus.spelling_batches()])
+
+
+@quick_jit
+def _spell(graph: Any, state: Any, characters: jax.Array, lengths: jax.Array) -> jax.Array:
+    return nnx.merge(graph, state).read_padded_spellings(characters, lengths)
+
+
+@quick_jit
+def _logits(graph: Any, state: Any, batch: Batch, spellings: jax.Array) -> jax.Array:
+    network = nnx.merge(graph, state)
+    return network.score(batch["words"], batch["affixes"], [spellings], **_sentences_of(batch))[0]
+
+
+@quick_jit
+def _viterbi(graph: Any, states: Sequence[Any], logits: jax.Array, batch: Batch) -> jax.Array:
+    return _best_path([nnx.merge(graph, state) for state in states], logits, **_sentences_of(batch))

@@ -1,5 +1,6 @@
 """The models of `seqjax text`. Each reads characters, and gives the logits of the next."""
 
+import functools
 import unicodedata
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from seqjax import decode, heads, nn
-from seqjax.data import Vocabulary
+from seqjax.data import Vocabulary, bucket_length, pad
 from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
-from seqjax.tasks.next_step import NextStep
+from seqjax.tasks.next_step import NextStep, steps_to_draw
 
 
 class Writer(NextStep):
@@ -53,20 +54,27 @@ class Writer(NextStep):
 
     def write(self, prompt: str, length: int, *, seed: int = 0, **sampling: Any) -> str:
         """`prompt` and `length` more characters. `sampling` is `temperature`, `top_k` and `top_p`."""
-
-        @nnx.jit
-        def continued(model: Writer, prompts: Any, key: jax.Array) -> jax.Array:
-            def step(carry: Any, ids: jax.Array) -> tuple[Any, jax.Array]:
-                carry, logits = model.step(carry, ids)
-                return carry, logits.at[:, 0].set(-np.inf)  # the unknown character has no spelling
-
-            return decode.generate(step, None, prompts, steps=length, key=key, **sampling).tokens
-
         ids = self.characters.encode(unicodedata.normalize("NFC", prompt) or "\n")
-        return prompt + "".join(
-            self.characters.decode(np.asarray(continued(self, ids[None], jax.random.key(seed)))[0])
-        )
+        prompts = pad([ids], length=bucket_length(len(ids), shortest=64, growth=4))
+        steps, options = steps_to_draw(length), tuple(sampling.items())
+        tokens = np.asarray(_continued(*nnx.split(self), *prompts, jax.random.key(seed), steps, options))
+        return prompt + "".join(self.characters.decode(tokens[0, :length]))
 
     def to_onnx(self, path: exports.Path) -> None:
         x = exports.example()
         exports.export_stream(self, NextStep.named_logits, path, x, characters=self.characters.tokens)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _continued(
+    graph: Any, state: Any, prompts: Any, lengths: Any, key: jax.Array, steps: int, sampling: Any
+) -> jax.Array:
+    model = nnx.merge(graph, state)
+
+    def step(carry: Any, ids: jax.Array) -> tuple[Any, jax.Array]:
+        carry, logits = model.step(carry, ids)
+        return carry, logits.at[:, 0].set(-np.inf)  # the unknown character has no spelling
+
+    return decode.generate(
+        step, None, prompts, lengths=lengths, steps=steps, key=key, **dict(sampling)
+    ).tokens
