@@ -11,6 +11,7 @@ from jax import Array
 
 from seqjax.engine import internals
 from seqjax.engine.backends import choice
+from seqjax.engine.backends.cpu.runtime.compiler import BoundToProcess
 from seqjax.engine.internals import Aval, Equation, Zero, instantiate_zeros, is_undefined_primal
 from seqjax.engine.loop import batching, derivatives
 from seqjax.engine.loop.contract import Loop, Replay, run_replay_first
@@ -170,6 +171,8 @@ def _prune(step: Step, kept: tuple[bool, ...], replayed: int) -> Step:
 
 def _lowered(platform: str | None, ctx: Any, *, loop: Loop) -> Callable[..., list[Array]]:
     back_end = choice.for_lowering(ctx, platform, loop)
+    if platform == "cpu" and back_end is choice.KERNELS["cpu"].run:
+        ctx.module_context.add_keepalive(BoundToProcess())
     return lambda mask, *operands: flat(back_end(loop, mask, regroup(operands, loop.inputs)))
 
 

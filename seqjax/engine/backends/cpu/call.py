@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 
 from seqjax.engine import internals
-from seqjax.engine.backends.cpu import forms, settings
+from seqjax.engine.backends.cpu import costs, forms, settings
 from seqjax.engine.backends.cpu.codegen import kernel
 from seqjax.engine.backends.cpu.codegen.memory import Memory, workspace_count
 from seqjax.engine.backends.cpu.host import Target, host_target
 from seqjax.engine.backends.cpu.nest import Nest
 from seqjax.engine.backends.cpu.program import Program
-from seqjax.engine.backends.cpu.runtime import compiler
+from seqjax.engine.backends.cpu.runtime import compiler, interrupts
 from seqjax.engine.internals import Atom, Equation
 from seqjax.engine.ir import equations
 from seqjax.engine.ir.nodes import padded
@@ -103,7 +103,8 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
     numbers = np.array([*division, *(-1 if reverse else 1 for reverse in loop.reverse)], np.int32)
     varying = internals.varying_axes([jax.typeof(mask)])
     order = _longest_first(mask) if loop.ragged else _neighbours_together(mask, division.parts)
-    args = [internals.vary(a, varying) for a in (numbers, as_stored(mask), order, *flat(vectors))]
+    first = interrupts.interruptible(numbers, steps * tracks * costs.kernel_cycles(program, rows))
+    args = [internals.vary(a, varying) for a in (first, as_stored(mask), order, *flat(vectors))]
     carry, ys, by_part = regroup(call(*args), loop.step.outputs)
 
     sums = [

@@ -6,7 +6,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -15,6 +15,17 @@ from seqjax.engine.backends.cpu.host import Target
 _lock = threading.Lock()
 _loaded: set[tuple[Target, str]] = set()
 _registered: set[str] = set()
+
+
+class BoundToProcess:
+    """Kept with each executable that calls a kernel, so that it fails when saved, not when loaded."""
+
+    def __reduce__(self) -> NoReturn:
+        raise ValueError(
+            "A serialized executable cannot hold seqjax's CPU kernels, whose code lives in this process, but "
+            "this one calls some. To keep them, use JAX's persistent cache (`jax_compilation_cache_dir`). "
+            "To save a program without them, use `jax.export`, or compile with SEQJAX_IMPLEMENTATION=xla."
+        )
 
 
 @functools.cache

@@ -29,7 +29,7 @@ OFFSETS = {
     "ThreadPool_Schedule_Args.data": 32,
     "Error_Destroy_Args.error": 16,
 }
-API_VERSION = {"major": 0, "minor": 1}
+API_VERSION = {"major": 0, "minor": 3}  # that of the oldest jaxlib we support; XLA keeps one for a year
 HUGE_PAGES_FROM = 4 << 20  # bytes of results
 TASK = (BYTES, INT, INT)  # a task's parameters: the call frame, its number, and that of its thread
 ITEM_SIZES = {1: 1, 5: 8, 12: 8}  # of XLA's types PRED, S64 and F64; any other that a kernel sees has 4 bytes
