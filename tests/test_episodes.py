@@ -11,6 +11,7 @@ from flax import nnx
 from support import add, assert_close, kernels_and_loops, make_cell, noise
 
 import seqjax
+from seqjax.sequence.layout import find_layout
 
 XS = jnp.array([1.0, 2, 3, 4])
 RESETS = np.array([[1, 0, 0, 1, 0], [0, 0, 1, 1, 0], [0, 0, 0, 0, 1]], bool)
@@ -268,3 +269,13 @@ def test_an_imagined_rollout_has_lengths_a_context_and_a_gradient_on_the_kernel(
 def test_refusals(changes, message):
     with pytest.raises(ValueError, match=message):
         seqjax.scan(**{"step": add, "carry": np.zeros((3, 2)), "xs": noise(3, 5, 2)} | changes)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", ["resets", "segment_ids"])
+def test_lengths_give_the_restarts_that_their_mask_does(name, reverse):
+    rng = np.random.default_rng(0)
+    boundaries, lengths = {name: rng.integers(2, size=(200, 5))}, rng.integers(6, size=200)
+    paddings = {"lengths": lengths}, {"mask": np.arange(5) < lengths[:, None]}
+    layouts = [find_layout(np.ones((200, 5, 1)), **boundaries, **padding) for padding in paddings]
+    np.testing.assert_array_equal(*(jax.jit(lambda it: it.restarts(reverse))(each) for each in layouts))

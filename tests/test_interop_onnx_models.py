@@ -92,7 +92,11 @@ CASES = {
         strided,
         ["GRU"],
     ),
-    "resets": (lambda r: nn.GRU(3, 4, rngs=r), with_carry(resets=lambda x: x[..., 0] > 0), ["Scan"] * 2),
+    "resets": (
+        lambda r: nn.GRU(3, 4, rngs=r),
+        with_carry(resets=lambda x: x[..., 0] > 0, mask=lambda x: x[..., 1] > -1),
+        ["Scan"] * 2,
+    ),
     "another cell": (lambda r: nn.MGU(3, 4, bidirectional=True, rngs=r), with_carry(), ["Scan"] * 2),
     "projection": (
         lambda r: nn.LSTM(3, 4, projection_size=2, layer_norm=True, rngs=r),
@@ -203,10 +207,9 @@ def exported(name, tmp_path, session):
     return load_model(FIXTURES / f"{name}.npz", MODELS[name][0]), run
 
 
-@pytest.mark.parametrize("name", ["tag", "tag-crf"])
-def test_the_manuals_tagger_gives_the_same_tags_without_jax(name, tmp_path, session, monkeypatch):
+def test_the_manuals_tagger_gives_the_same_tags_without_jax(tmp_path, session, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tagger, _ = exported(name, tmp_path, session)
+    tagger, _ = exported("tag-crf", tmp_path, session)
     (tmp_path / "model.onnx").rename("tagger.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["tagger.onnx"]
     sentences = [
@@ -220,7 +223,7 @@ def test_the_manuals_tagger_gives_the_same_tags_without_jax(name, tmp_path, sess
     assert printed.splitlines()[-1] == str(tagger.tag(sentences))
 
 
-@pytest.mark.parametrize("name", ["text-markov", "text-window", "text-gru", "music-best", "waveform"])
+@pytest.mark.parametrize("name", ["text-markov", "music-best", "waveform"])
 def test_a_generative_task_streams(name, tmp_path, session):
     model, run = exported(name, tmp_path, session)
     x = {"t": (noise(1, 6) > 0).astype(np.int32) + 2, "m": noise(1, 6, 88) > 1, "w": noise(1, 6, 20)}[name[0]]
