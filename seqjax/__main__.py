@@ -11,6 +11,7 @@ from seqjax.tasks.terminal import plain_warnings, printable
 TASKS = {
     "cloze": "Fill in masked characters with a forward and a bidirectional LSTM.",
     "tag": "Tag the parts of speech in CoNLL-U files with a word and character BiLSTM.",
+    "translate": "Turn one text into another with an attention decoder, from tab-separated pairs.",
     "music": "Model polyphonic music one step ahead, and sample it to MIDI.",
     "text": "Compare Markov, window and recurrent models of a text's characters, and sample from them.",
     "waveform": "Model raw audio with a Gaussian mixture on a tanh RNN, a GRU and an LSTM.",

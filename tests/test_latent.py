@@ -35,8 +35,10 @@ def padded_with_nan(values):
 
 
 def inference(model, inputs, **options):
-    """The log likelihood, the filtered and smoothed states, the path, and the first's gradient."""
-    methods = model.log_likelihood, model.filter, model.smooth, model.likeliest_path
+    """The log likelihood, the filtered and smoothed states, an HMM's path, and the first's gradient."""
+    methods = [model.log_likelihood, model.filter, model.smooth]
+    if isinstance(model, HMM):
+        methods.append(model.likeliest_path)
     gradient = jax.grad(lambda model: model.log_likelihood(inputs, **options).sum())(model)
     return [method(inputs, **options) for method in methods], gradient
 
@@ -157,7 +159,7 @@ def dense(model, ys):
             means[0, row, step], covariances[0, row, step] = mean[-1], variance[-1]
         log_p[row] += total
         means[1, row, steps], covariances[1, row, steps] = mean, variance
-    return log_p, (means[0], covariances[0]), (means[1], covariances[1]), means[1]
+    return log_p, (means[0], covariances[0]), (means[1], covariances[1])
 
 
 SINGULAR = np.diag(np.float32([1, 0, 0]))
@@ -182,7 +184,7 @@ def test_a_linear_gaussian_model_equals_the_joint_gaussian(changes):
 
 def test_a_vague_start_leaves_the_smoothed_covariances_their_digits():
     model = dataclasses.replace(linear_gaussian(), initial_covariance=1e4 * np.eye(3, dtype=np.float32))
-    (_, _, smoothed, _), _ = infer_vectors(model, ys := noise(5, 5, 2))
+    (_, _, smoothed), _ = infer_vectors(model, ys := noise(5, 5, 2))
     assert_close(smoothed.covariance[0], dense(model, ys)[2][1][0], 1e-2)
 
 
@@ -194,8 +196,8 @@ def test_a_linear_gaussian_model_equals_dynamax():
     theirs = jax.jit(dynamax.lgssm_smoother)(parameters, ys)
     filtered = theirs.filtered_means, theirs.filtered_covariances
     smoothed = theirs.smoothed_means, theirs.smoothed_covariances
-    ours = model.log_likelihood(ys), model.filter(ys), model.smooth(ys)
-    assert_close(ours, (theirs.marginal_loglik, filtered, smoothed), 1e-4)
+    ours = model.log_likelihood(ys), model.filter(ys), model.smooth(ys), model.likeliest_path(ys)
+    assert_close(ours, (theirs.marginal_loglik, filtered, smoothed, theirs.smoothed_means), 1e-4)
 
 
 @pytest.mark.usefixtures("on_cpu")

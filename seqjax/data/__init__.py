@@ -8,6 +8,7 @@ from seqjax.data.files import read_text, replacing
 from seqjax.data.folders import files_below
 from seqjax.data.left_out import LeftOutWarning, warn_of_files
 from seqjax.data.music import KEYS, read_midi, read_piano_rolls, write_midi
+from seqjax.data.pairs import Pair, read_pairs, write_pairs
 from seqjax.data.proteins import AMINO_ACIDS, STRUCTURES, Protein, read_named_proteins, read_proteins
 from seqjax.data.recordings import (
     Recording,
@@ -32,6 +33,7 @@ __all__ = [
     "Bucket",
     "LeftOutWarning",
     "Packing",
+    "Pair",
     "Protein",
     "Recording",
     "Sentence",
@@ -51,6 +53,7 @@ __all__ = [
     "read_fsdd",
     "read_midi",
     "read_named_proteins",
+    "read_pairs",
     "read_piano_rolls",
     "read_proteins",
     "read_recordings",
@@ -63,4 +66,5 @@ __all__ = [
     "write_audio",
     "write_conllu",
     "write_midi",
+    "write_pairs",
 ]

@@ -95,8 +95,8 @@ class CategoricalHMM(HMM):
 
     Example:
         >>> model = CategoricalHMM(3, 5, rngs=nnx.Rngs(0))
-        >>> model.filter(jnp.array([[4, 0, 2], [1, -1, -1]]), lengths=[3, 1]).shape
-        (2, 3, 3)
+        >>> jax.eval_shape(model.filter, jnp.array([[4, 0, 2, 2]])).shape
+        (1, 4, 3)
     """
 
     def __init__(self, states: int, classes: int, *, rngs: nnx.Rngs) -> None:
