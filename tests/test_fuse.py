@@ -3,6 +3,7 @@
 import functools
 import gc
 import re
+import types
 import weakref
 
 import jax
@@ -149,6 +150,17 @@ def with_rbg(w, xs):
     )
 
 
+def decays_the_weights(w, xs):
+    decayed = jax.custom_vjp(lambda w: w)
+    decayed.defvjp(lambda w: (w, w), lambda w, g: (g + 0.1 * w,))
+    return lax.scan(lambda h, x: tanh_step(decayed(w), h, x), ZEROS, xs)
+
+
+def calls_back(w, xs):
+    centred = lambda x: jax.pure_callback(lambda x: x - x.mean(), x, lax.stop_gradient(x))  # noqa: E731
+    return lax.scan(lambda h, x: tanh_step(w, h, centred(x)), ZEROS, xs)
+
+
 def ensemble(w, xs):
     return jax.vmap(plain, (0, None))(jnp.stack([w, w.T]), xs)
 
@@ -168,6 +180,8 @@ CASES = {
     with_empty_arrays: [B],
     in_minibatches: [None, B],
     with_rbg: [None],
+    decays_the_weights: [None],
+    calls_back: [None],
     ensemble: [2 * B],
 }
 
@@ -257,6 +271,73 @@ def test_a_scan_that_stays_is_left_exactly_as_it_was(monkeypatch):
             )
             == 1
         )
+
+
+def test_the_side_effects_of_a_backward_rule_are_kept():
+    seen, watched = [], jax.custom_vjp(lambda x: x)
+    watched.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.callback(seen.append, g.sum()), g)[1:])
+    function = lambda w, xs: lax.scan(lambda h, x: tanh_step(w, watched(h), x), xs[0], xs)  # noqa: E731
+    jax.block_until_ready(with_gradient(seqjax.fuse(function))(W, XS))
+    jax.effects_barrier()
+    assert len(seen) == T
+
+
+def test_a_scan_in_constant_memory_stays_so():
+    def noisy(h, key):
+        return jnp.tanh(h @ W + jax.random.normal(key, h.shape)), None
+
+    loops = [
+        lambda h: lax.scan(noisy, h, jax.random.split(KEY, 5000)),
+        lambda h: lax.fori_loop(0, 10**5, lambda i, h: jnp.tanh(h @ W + i), h),
+        lambda h: lax.scan(lambda h, _: (jnp.tanh(h @ W), h.std()), h, length=5000),
+    ]
+    for loop in loops:
+        assert "MB that the scan does not" in seqjax.fuse(loop).explain(jnp.zeros((1000, H)))
+
+
+def test_a_checkpointed_body_saves_only_its_carry():
+    def function(w, xs):
+        return lax.scan(jax.checkpoint(lambda h, x: (jnp.tanh(jnp.tanh((h + x) @ w) @ w.T), None)), xs[0], xs)
+
+    compiled = jax.jit(with_gradient(seqjax.fuse(function))).lower(noise(H, 512), noise(500, 8, H)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 500 * 8 * 512 * 4 / 2
+
+
+def test_a_rare_heavy_branch_stays_rare(monkeypatch):
+    def function(heavy):
+        step = lambda h, t: (lax.cond(t % 50 == 0, heavy, lambda h: h, h * 0.9 + t), None)  # noqa: E731
+        return lax.scan(step, ZEROS, jnp.arange(100))
+
+    monkeypatch.delenv("SEQJAX_IMPLEMENTATION")
+    for heavy in (lambda h: jnp.tanh(h @ W) @ W), (lambda h: h / jnp.linalg.svdvals(h)[0]):
+        assert "of a `cond`" in seqjax.fuse(function).explain(heavy)
+
+
+def test_no_tracer_escapes():
+    class Model(linen.Module):
+        @seqjax.fuse
+        @linen.compact
+        def __call__(self, x):
+            return linen.RNN(linen.GRUCell(2))(x)
+
+    parameters = Model().init(KEY, XS)
+    assert not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(parameters))
+    assert Model().apply(parameters, XS).shape == (T, B, 2)
+    with jax.checking_leaks():
+        assert seqjax.fuse(jnp.sin)(0.0) == 0
+    with pytest.raises(TypeError, match="got them in a SimpleNamespace"):
+        seqjax.fuse(lambda x: types.SimpleNamespace(y=jnp.sin(x)))(XS)
+
+
+def test_modules_in_a_partial_and_in_a_cycle_beside_a_plain_dict():
+    def step(dropout, log):
+        log["count"] = 1
+        return dropout(XS)
+
+    dropout, log = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), {}
+    dropout.itself = nnx.data(dropout)
+    fused = seqjax.fuse(functools.partial(step, dropout))
+    assert (fused(log) != fused(log=log)).any() and log == {"count": 1}
 
 
 def test_explain_names_the_line_the_rows_and_the_reason():

@@ -117,10 +117,10 @@ def at_source_of(eqn: Equation) -> AbstractContextManager[Any]:
     return source_info_util.user_context(eqn.source_info.traceback)
 
 
-def source_line(eqn: Equation, skip: str | None = None) -> tuple[str, str] | None:
+def source_line(eqn: Equation, skip: Sequence[str] = ()) -> tuple[str, str] | None:
     """The file and line that an equation was traced from, and the text there, but in no path with `skip`."""
     frames = source_info_util.user_frames(eqn.source_info.traceback)
-    frame = next((each for each in frames if skip is None or skip not in each.file_name), None)
+    frame = next((each for each in frames if not any(part in each.file_name for part in skip)), None)
     if frame is None:
         return None
     text = linecache.getline(frame.file_name, frame.start_line)

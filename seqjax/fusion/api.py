@@ -1,6 +1,7 @@
 """`fuse`, and what it says of its work."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
@@ -8,8 +9,9 @@ import jax
 
 from seqjax.engine import default_platform, internals, jaxprs
 from seqjax.fusion import modules
-from seqjax.fusion.plan import Target
+from seqjax.fusion.records import Target
 from seqjax.fusion.rewrite import Finding, rewrite
+from seqjax.sequence.purity import parameters_so_far
 from seqjax.sequence.records import requested
 from seqjax.sequence.types import PyTree
 
@@ -54,8 +56,10 @@ def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
             f"fuse takes a function, got a {type(function).__name__}. Write `fuse(f)(x)`, not `fuse(f(x))`."
         )
 
-    @functools.wraps(function, updated=())
+    @functools.wraps(function, updated=["__dict__"] if inspect.isfunction(function) else [])
     def fused(*args: Any, **kwargs: Any) -> Result:
+        if parameters_so_far() is not None:  # Linen or Haiku would keep our tracers as parameters
+            return function(*args, **kwargs)
         return modules.call_through(lambda thunk: _trace(thunk).run(), function, args, kwargs)
 
     def explain(*args: Any, **kwargs: Any) -> str:
@@ -67,7 +71,7 @@ def fuse(function: Callable[Arguments, Result]) -> Fused[Arguments, Result]:
 
 
 class _Program(NamedTuple):
-    """A rewritten call. The tracers among the `leaves` of its result stand for the outputs of `jaxpr`."""
+    """A rewritten call. Each None among the `leaves` of its result stands for an output of `jaxpr`."""
 
     jaxpr: Any
     operands: list[Any]
@@ -77,19 +81,31 @@ class _Program(NamedTuple):
 
     def run(self) -> PyTree:
         results = iter(jaxprs.call_closed(self.jaxpr, self.operands))
-        return self.structure.unflatten(next(results) if internals.is_tracer(a) else a for a in self.leaves)
+        return self.structure.unflatten(next(results) if a is None else a for a in self.leaves)
 
 
 def _trace(thunk: Callable[[], PyTree]) -> _Program:
     """The arguments are closed over, so that static ones stay static. So may any leaf of the result be."""
-    returned = []
+    returned: list[Any] = []
 
     def traced_results() -> list[Any]:
-        returned.append(thunk())
-        return [leaf for leaf in jax.tree.leaves(returned) if internals.is_tracer(leaf)]
+        leaves, structure = jax.tree.flatten(thunk())
+        returned.extend(
+            [[None if internals.is_tracer(leaf) else _checked(leaf) for leaf in leaves], structure]
+        )
+        return [leaf for leaf in leaves if internals.is_tracer(leaf)]
 
     closed = jax.make_jaxpr(traced_results)()
     rewritten, findings = rewrite(
         internals.without_dead_code(closed), Target(default_platform(), requested(None))
     )
-    return _Program(rewritten, closed.consts, findings, *jax.tree.flatten(returned[0]))
+    return _Program(rewritten, closed.consts, findings, *returned)
+
+
+def _checked(leaf: object) -> object:
+    if any(map(internals.is_tracer, jax.tree.leaves(list(getattr(leaf, "__dict__", {}).values())))):
+        raise TypeError(
+            f"A fused function must return its arrays in pytrees, got them in a {type(leaf).__name__}. "
+            "Return a tuple, or register the class with `jax.tree_util.register_dataclass`."
+        )
+    return leaf

@@ -11,7 +11,8 @@ from seqjax.engine.internals import Atom, Equation, Var
 from seqjax.engine.loop.refusals import Unsupported
 from seqjax.engine.tracing.closure import closure_of
 from seqjax.fusion import run
-from seqjax.fusion.plan import Scan, Target, plan
+from seqjax.fusion.plan import plan
+from seqjax.fusion.records import Scan, Target
 
 
 class ScanCall(NamedTuple):
@@ -56,8 +57,8 @@ def on_the_engine(call: ScanCall, time_major: bool, target: Target) -> Replaceme
             traced = jax.make_jaxpr(function)(*jaxprs.avals(operands))
             if traced.consts:  # the equation must hold them, as the scan did
                 traced = jax.make_jaxpr(jax.jit(function))(*jaxprs.avals(operands))
-        except (TypeError, ValueError) as error:
-            raise Unsupported(f"JAX refuses its body on one row: {error}") from error
+        except Exception as error:  # a scan that stays is always right
+            raise Unsupported(f"JAX refuses its body on one row: {error!r}") from error
     if not all(map(internals.is_same_type, traced.out_avals, jaxprs.avals(results))):
         raise Unsupported("its results vary over different mesh axes")
     (jit,), renamed = traced.jaxpr.eqns, dict(zip(traced.jaxpr.invars, operands, strict=True))

@@ -10,13 +10,12 @@ sinks                a small `lax.scan`, for the writes to output arrays
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal
 
-import jax
 import jax.numpy as jnp
 
 from seqjax import engine
-from seqjax.engine import Choice, Code, internals, jaxprs
+from seqjax.engine import Choice, internals, jaxprs
 from seqjax.engine.internals import Atom, Aval, Equation, Var
 from seqjax.engine.ir import equations
 from seqjax.engine.loop import work
@@ -33,44 +32,15 @@ from seqjax.engine.loop.partition import (
     partition,
     spelled_out,
 )
-from seqjax.engine.loop.refusals import Unsupported, refusal
-from seqjax.engine.loop.step import Inputs, Outputs, Step, flat
-from seqjax.engine.tracing.custom_rules import has_nonlinear_vjp
-from seqjax.fusion import carries
+from seqjax.engine.loop.refusals import Unsupported
+from seqjax.engine.loop.step import Outputs, Step, flat
+from seqjax.fusion import carries, checks
 from seqjax.fusion.carries import Sink
+from seqjax.fusion.records import Scan, Target
 from seqjax.fusion.row_step import RowStep
-from seqjax.fusion.rows import Level, find_rows, levels_of
+from seqjax.fusion.rows import Level, Rows, find_rows, levels_of
 
-FEWEST_STEPS = 4  # fewer do not repay the call of a kernel
 LARGEST_SUM_BY_ROW = 64  # elements of a sum over the rows whose terms may leave the loop row by row
-MOST_STACKED = 16  # times the bytes of a step's own state, xs and ys, in what is held for all steps at once
-SMALL_BYTES = 2**24  # in all steps, which are never too many to hold
-
-
-class Target(NamedTuple):
-    platform: str
-    implementation: str | None
-
-
-class Scan(NamedTuple):
-    """The arguments of `code` are so many constants, then so many arrays of the carry, then the xs."""
-
-    code: Code
-    consts: int
-    carry: int
-    length: int
-    reverse: bool
-
-    @property
-    def inputs(self) -> Inputs[Var]:
-        jaxpr = self.code.jaxpr
-        consts, rest = jaxpr.invars[: self.consts], jaxpr.invars[self.consts :]
-        return Inputs([*jaxpr.constvars, *consts], [], rest[: self.carry], rest[self.carry :])
-
-    @property
-    def outputs(self) -> Outputs[Atom]:
-        results = self.code.jaxpr.outvars
-        return Outputs(results[: self.carry], results[self.carry :], [])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,38 +80,70 @@ def plan(scan: Scan, target: Target, _axes: object) -> Plan | str:
         return _plan(scan, target)
     except Unsupported as why:
         return str(why)
+    except Exception as error:  # a scan that stays is always right
+        return f"taking its body apart raised {error!r}"
 
 
 def _plan(scan: Scan, target: Target) -> Plan:
-    _check_operands(scan, target)
+    checks.operands(scan, target)
+    checks.body(scan.code.jaxpr, target)
     straight = carries.without_promotions(normalise(_step_of(scan)))
-    _check_equations(straight)
+    checks.straight_line(straight)
     kept = spelled_out(straight, of_literals_only=False)
     invariant, whole = hoist(straight, stays=lambda eqn: eqn.outvars[0] in kept)
     clocks = carries.find_clocks(whole)
-    step = carries.without(whole, clocks)
-    sinks = carries.find_sinks(step)
+    found, sums, deferred, core = _rows_and_sinks(carries.without(whole, clocks))
 
-    state = carries.without(step, [sink.var for sink in sinks], flat(sink.operands for sink in sinks))
-    if not any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jaxprs.avals(state.inputs.carry)):
-        raise Unsupported("it carries no floating state from step to step")
-    found = find_rows(state, lambda axis_class: _is_independent(state, axis_class))
-    classes = [rows.axis_class for rows in found]
-    summed, deferred = _sort_sinks(state, sinks, classes)
-    last = carries.step_of_sinks(step, deferred)
-    sums = carries.step_of_sums(step, summed, lambda var: not classes or var in classes[-1].sums)
-    core = carries.without(step, [sink.var for sink in [*summed, *deferred]], last.inputs.xs, sums.inputs.xs)
-    parts = partition(core, _server(core, classes), _holds)
-    _check_stacked(scan, state, core, parts)
-
+    parts = partition(core, _server(core, [rows.axis_class for rows in found]), _holds)
     levels, step_of_row = levels_of(parts.loop, found)
-    _check_shared_rules(levels)
+    checks.repeated_rules(levels)
+    checks.memory(scan, core, parts, levels, _row_count(levels))
+    checks.work_outside(core, parts, target)
+
     row = RowStep(step_of_row, [var in levels[-1].axis_class.axes for var in levels[-1].step.inputs.shared])
     choice = row.choose((_row_count(levels), scan.length), target.implementation)
     if choice.implementation == "scan":
         raise Unsupported(choice.reason)
     kernel = engine.kernel_for(choice, target.implementation)
-    return Plan(scan, invariant, whole, clocks, sums, last, core, parts, levels, row, choice, kernel)
+    return Plan(scan, invariant, whole, clocks, sums, deferred, core, parts, levels, row, choice, kernel)
+
+
+def _rows_and_sinks(step: Step) -> tuple[list[Rows], Step, Step, Step]:
+    """The rows, and the `sums`, the `deferred` and the `core` of a `Plan`. Sinks have no say in the rows."""
+    sinks = carries.find_sinks(step)
+    state = carries.without(step, [sink.var for sink in sinks], flat(sink.operands for sink in sinks))
+    if not any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in jaxprs.avals(state.inputs.carry)):
+        raise Unsupported("it carries no floating state from step to step")
+    found = find_rows(state, lambda axis_class: _is_independent(state, axis_class))
+    classes = [rows.axis_class for rows in found]
+
+    serves = _server(step, classes)
+    unserved = [eqn for eqn in by_phase(state)[Phase.AFTER] if not serves(eqn)]
+    late = jaxprs.dependents(state.eqns, jaxprs.made_by(unserved))
+    fates = [(sink, _fate(sink, step, classes, late)) for sink in sinks]
+    sums = carries.step_of_sums(
+        step,
+        [sink for sink, fate in fates if fate == "total"],
+        lambda var: not classes or var in classes[-1].sums,
+    )
+    deferred = carries.step_of_sinks(step, [sink for sink, fate in fates if fate == "deferred"])
+    core = carries.without(
+        step, [*sums.inputs.carry, *deferred.inputs.carry], deferred.inputs.xs, sums.inputs.xs
+    )
+    return found, sums, deferred, core
+
+
+def _fate(
+    sink: Sink, step: Step, classes: Sequence[AxisClass], late: set[Var]
+) -> Literal["total", "deferred", "carried"]:
+    """`late` are the values that are made after the loop."""
+    operands = jaxprs.variables(sink.operands)
+    if sink.is_written or not late.isdisjoint(operands):
+        return "deferred"
+    are_terms = sink.is_sum and len(operands) == len(sink.operands) and not any(map(step.is_shared, operands))
+    if are_terms and (not classes or classes[-1].sums.issuperset(operands)):
+        return "total"
+    return "carried" if all(each.sums.isdisjoint(operands) for each in classes) else "deferred"
 
 
 def _row_count(levels: Sequence[Level]) -> int:
@@ -158,43 +160,6 @@ def _step_of(scan: Scan) -> Step:
 
 def _size(atom: Atom) -> int:
     return atom.aval.size
-
-
-def _check_operands(scan: Scan, target: Target) -> None:
-    jaxpr = scan.code.jaxpr
-    types = jaxprs.avals([*jaxpr.invars, *jaxpr.outvars])
-    if target.implementation == "scan":
-        raise Unsupported("as requested")
-    if not all(isinstance(aval, jax.core.ShapedArray) for aval in types):
-        raise Unsupported("an operand is not an array")
-    if not all(isinstance(n, int) for n in [scan.length, *flat(aval.shape for aval in types)]):
-        raise Unsupported("an operand has a symbolic shape")
-    if scan.length < FEWEST_STEPS:
-        raise Unsupported("so few steps do not repay the call of a kernel")
-    for mesh in [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types)]:
-        left_to_xla = [*mesh.explicit_axes, *(mesh.auto_axes if target.platform == "cpu" else ())]
-        if any(mesh.shape[axis] > 1 for axis in left_to_xla):
-            raise Unsupported("XLA cannot divide a kernel among devices. Put the scan in a `shard_map`")
-
-
-def _check_equations(step: Step) -> None:
-    for eqn in step.eqns:
-        if eqn.primitive.name == "rng_bit_generator" or any(
-            "rbg" in str(a.dtype) for a in jaxprs.avals(eqn.invars)
-        ):
-            raise Unsupported("what an `rbg` key draws depends on how its steps are batched")
-        if eqn.primitive.name in ("scan", "while"):
-            raise refusal(eqn, "its body holds a long loop")
-        if step.is_shared(eqn.outvars[0]) and has_nonlinear_vjp(eqn):
-            raise refusal(eqn, "a `custom_vjp` of the weights alone must see each step's gradient")
-
-
-def _check_shared_rules(levels: Sequence[Level]) -> None:
-    for step, axis_class in levels:
-        for eqn in step.eqns:
-            is_repeated = axis_class.divisor > 1 and axis_class.axes.keys().isdisjoint(eqn.outvars)
-            if is_repeated and has_nonlinear_vjp(eqn):
-                raise refusal(eqn, "a `custom_vjp` must see the summed gradient of all rows")
 
 
 def _holds(aval: Aval) -> bool:
@@ -225,42 +190,3 @@ def _is_independent(step: Step, axis_class: AxisClass) -> bool:
     is_mixed = not jaxprs.made_by(loop.eqns).isdisjoint(jaxprs.made_by(axis_class.mixers))
     has_state = not axis_class.axes.keys().isdisjoint(loop.inputs.carry)
     return has_state and not is_mixed and axis_class.sums.isdisjoint(jaxprs.variables(loop.outputs.carry))
-
-
-def _sort_sinks(
-    state: Step, sinks: Sequence[Sink], classes: Sequence[AxisClass]
-) -> tuple[list[Sink], list[Sink]]:
-    """Those that the engine sums, and those that run last. The others stay in the carry."""
-    own_ys = state.outputs.ys[: len(state.outputs.ys) - sum(len(sink.operands) for sink in sinks)]
-    serves = _server(dataclasses.replace(state, outputs=state.outputs._replace(ys=own_ys)), classes)
-    late = jaxprs.dependents(
-        state.eqns, jaxprs.made_by(e for e in by_phase(state)[Phase.AFTER] if not serves(e))
-    )
-    summed, deferred = [], []
-    for sink in sinks:
-        operands = jaxprs.variables(sink.operands)
-        is_total = (
-            sink.is_sum and len(operands) == len(sink.operands) and not any(map(state.is_shared, operands))
-        )
-        if sink.is_written or not late.isdisjoint(operands):
-            deferred.append(sink)
-        elif is_total and (not classes or classes[-1].sums.issuperset(operands)):
-            summed.append(sink)
-        elif any(not each.sums.isdisjoint(operands) for each in classes):
-            deferred.append(sink)
-    return summed, deferred
-
-
-def _check_stacked(scan: Scan, state: Step, core: Step, parts: Partition) -> None:
-    """What leaves the loop is computed for all steps at once, where the scan held one step's."""
-    own = [*state.inputs.carry, *state.inputs.xs, *jaxprs.variables(scan.outputs.ys)]
-    outside = [
-        var for var in jaxprs.made_by([*parts.before.eqns, *parts.after.eqns]) if not core.is_shared(var)
-    ]
-    largest = max(
-        (work.byte_count([var]) for var in [*outside, *jaxprs.variables(core.outputs.ys)]), default=0
-    )
-    if largest > MOST_STACKED * work.byte_count(own) and largest * scan.length > SMALL_BYTES:
-        raise Unsupported(
-            f"work that the engine cannot do in the loop would hold {largest:,} bytes for each step"
-        )

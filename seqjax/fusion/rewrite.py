@@ -1,6 +1,7 @@
 """Replaces the scans of a jaxpr, at any depth, by calls of the engine. All else stays as it was traced."""
 
 import contextlib
+import os
 from typing import Any, NamedTuple
 
 from seqjax.engine import Choice, internals
@@ -8,13 +9,14 @@ from seqjax.engine.internals import ClosedJaxpr, Equation, Jaxpr
 from seqjax.engine.loop.refusals import Unsupported
 from seqjax.fusion.calls import Replacement, ScanCall, call_of, on_the_engine
 from seqjax.fusion.layouts import Layouts
-from seqjax.fusion.plan import Target
+from seqjax.fusion.records import Target
 from seqjax.fusion.residuals import with_fewer_residuals
 
 ENTERED = (
     *("jit", "closed_call", internals.CHECKPOINT, "shard_map", "cond", "while", "scan"),
     *("custom_jvp_call", "custom_vjp_call"),  # their functions, as their rules are traced later
 )
+LIBRARIES = "site-packages", os.path.dirname(__file__)  # within the paths of files that are not the user's
 FEWEST_STEPS_OF_AN_INNER_LOOP = 16  # a shorter one is first tried as part of the step around it
 
 
@@ -110,7 +112,7 @@ class _Scans:
 
 def _place(eqn: Equation) -> str:
     """The user's line, and the scan's own if that is in an installed library."""
-    own, calling = internals.source_line(eqn), internals.source_line(eqn, skip="site-packages")
+    own, calling = internals.source_line(eqn), internals.source_line(eqn, skip=LIBRARIES)
     if own is None:
         return "a scan in JAX's own code"
     place, text = calling or own

@@ -43,7 +43,7 @@ class RowStep(NamedTuple):
             results = self.step(Inputs(shared, [], carry, now[1]), self._bind)
             return jax.tree.map(lambda a: internals.vary(jnp.asarray(a), self.varying), results)
 
-        return engine.close(on_row, *self.by_row())
+        return engine.close(jax.checkpoint(on_row) if self.step.recompute else on_row, *self.by_row())
 
     def _bind(self, eqn: Equation, args: Sequence[Array]) -> Sequence[Array]:
         if eqn.primitive.name == "pvary":

@@ -14,7 +14,8 @@ from seqjax.engine.internals import Var
 from seqjax.engine.loop import division
 from seqjax.engine.loop.batching import Mapped
 from seqjax.engine.loop.step import Inputs, Outputs, flat, regroup, types_of
-from seqjax.fusion.plan import Plan, Scan
+from seqjax.fusion.plan import Plan
+from seqjax.fusion.records import Scan
 from seqjax.fusion.rows import Level
 
 

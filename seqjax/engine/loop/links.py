@@ -99,12 +99,14 @@ def _product(dot: Equation) -> list[Link]:
 def _windows(eqn: Equation, windows: Atom) -> list[Link]:
     """Of a gather's result or a scatter's updates, with the array and the indices."""
     x, indices = eqn.invars[:2]
-    spanning, collapsed, _, batched, index_batches = eqn.params["dimension_numbers"]
+    spanning, collapsed, indexed, batched, index_batches = eqn.params["dimension_numbers"]
     items = _in_order(indices, range(len(shape_of(indices)) - 1), windows, _without(windows, spanning))
-    spans = _in_order(x, _without(x, (*collapsed, *batched)), windows, spanning)
-    whole = [((a, i), (b, j)) for (a, i), (b, j) in spans if shape_of(a)[i] == shape_of(b)[j]]
-    is_indexed = eqn.params["dimension_numbers"][2].__contains__
-    whole = [link for link in whole if not is_indexed(link[0][1])]
+    spans = zip(_without(x, (*collapsed, *batched)), spanning, strict=True)
+    whole = [
+        ((x, i), (windows, j))
+        for i, j in spans
+        if i not in indexed and shape_of(x)[i] == shape_of(windows)[j]
+    ]
     return items + whole + _in_order(x, batched, indices, index_batches)
 
 
@@ -133,7 +135,8 @@ def _triangular_solve(eqn: Equation) -> list[Link]:
 
 
 _RULES: dict[str, Callable[[Equation], list[Link]]] = {
-    **dict.fromkeys(("slice", "dynamic_slice", "split", "concatenate", "tile"), _unchanged_axes),
+    **dict.fromkeys(("slice", "dynamic_slice", "concatenate", "tile"), _unchanged_axes),
+    "split": lambda eqn: _unchanged_axes(eqn, but=[eqn.params["axis"]]),
     **dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), _reduction),
     **dict.fromkeys(CUMULATIVE, lambda eqn: _unchanged_axes(eqn, but=[eqn.params["axis"]])),
     **dict.fromkeys(SCATTERS, _scatter),

@@ -12,6 +12,7 @@ TRANSCENDENTAL = (
     *("exp", "expm1", "log", "log1p", "tanh", "logistic", "pow", "sin", "cos", "erf", "erfc"),
     *("sqrt", "rsqrt", "div", "custom_jvp_call"),
 )
+LOOKUPS = ("dynamic_slice", "gather", "dynamic_update_slice", "scatter", "scatter-add")
 RESHAPES = ("reshape", "broadcast_in_dim", "squeeze")
 
 
@@ -34,6 +35,12 @@ def is_heavy_or_transcendental(eqn: Equation) -> bool:
 
 def byte_count(variables: Iterable[Var]) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in jaxprs.avals(variables))
+
+
+def elements_moved(lookup: Equation) -> int:
+    """By one of the `LOOKUPS`, which XLA does without touching the rest of the array."""
+    is_read = lookup.primitive.name in ("dynamic_slice", "gather")
+    return max(aval.size for aval in jaxprs.avals(lookup.outvars if is_read else lookup.invars[1:]))
 
 
 def operations(eqn: Equation) -> int:

@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from seqjax.engine import internals
-from seqjax.engine.internals import Equation
-from seqjax.engine.tracing.jaxprs import avals, call_closed
+from seqjax.engine.internals import Atom, Equation, Literal
+from seqjax.engine.tracing.jaxprs import avals, call_closed, trace_flat
 
 CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
+PRODUCTS = ("mul", "div", "dot_general", "conv_general_dilated")
 Function = Callable[..., list[Any]]  # of flat arguments
 
 
@@ -123,7 +125,23 @@ def has_nonlinear_vjp(eqn: Equation) -> bool:
         jax.eval_shape(transpose_backward, *avals(eqn.invars))
     except Exception:  # JAX can transpose only what is linear, and says so by errors of many types
         return True
-    return False
+    return _adds_a_constant(eqn)
+
+
+def _adds_a_constant(eqn: Equation) -> bool:
+    """Whether the backward rule may give more than zeros for zeros, as the affine `g + 0.1 * w` does."""
+    rule = traced_vjp(eqn)
+    jaxpr = trace_flat(_as_function(rule), rule.in_avals, inline=["jit"]).jaxpr
+    vanishing = set(jaxpr.invars[len(eqn.invars) :])
+
+    def vanishes(atom: Atom) -> bool:
+        return not np.any(atom.val) if isinstance(atom, Literal) else atom in vanishing
+
+    for each in jaxpr.eqns:
+        operands = [vanishes(atom) for atom in each.invars if is_floating(atom.aval)]
+        if any(operands) and (all(operands) or each.primitive.name in PRODUCTS):
+            vanishing.update(each.outvars)
+    return not all(map(vanishes, jaxpr.outvars))
 
 
 def has_effects_in_vjp(eqn: Equation) -> bool:
