@@ -42,8 +42,11 @@ def with_gradient(cell, carry, xs, implementation, **options):
     return run(carry, xs)
 
 
-@pytest.mark.parametrize(("decays", "corrections"), [(1, "b"), (4, "ab")])
-def test_chunks_equal_the_scan_over_8192_steps_with_resets_padding_and_strong_decays(decays, corrections):
+@pytest.mark.parametrize(("decays", "corrections", "platform"), [(1, "b", "tpu"), (4, "ab", "cpu")])
+def test_chunks_equal_the_scan_over_8192_steps_with_resets_padding_and_strong_decays(
+    decays, corrections, platform, monkeypatch
+):
+    monkeypatch.setattr(engine, "default_platform", lambda: platform)  # which decides how chunks are grouped
     draws = np.random.default_rng(1).random((2, 2, 8192))
     options = {"lengths": [8192, 5001], "mask": draws[0] < 0.9, "resets": draws[1] < 0.01}
     operands = Given(), noise(2, 2, 4, 3), coefficients(8192, decays, corrections)

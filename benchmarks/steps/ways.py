@@ -84,7 +84,7 @@ def race(case, builders_of, earlier=None, always=()):
         builders = builders_of(mode == "training")
         dropped = _also_rans(earlier[mode]) - set(always) if earlier else ()
         ways = {name: build() for name, build in builders.items() if name not in dropped}
-        row[mode] = _seconds(ways) if len(ways) > 1 else {}
+        row[mode] = seconds_of_each(ways) if len(ways) > 1 else {}
         row["details"][mode] = {
             name: {
                 "first_call": way.first_call,
@@ -108,7 +108,7 @@ def _also_rans(seconds):
     return _far_behind(seconds) | set(peers[2:])
 
 
-def _seconds(ways):
+def seconds_of_each(ways):
     """One short turn for every way, then three rounds for ours and the peers that come near the fastest."""
     is_all_xla = {contender(name) for name in ways} == {OURS, "lax.scan"}
     rest = 0.005 if is_all_xla else LONG_REST

@@ -4,7 +4,7 @@ Within a chunk, what a query recalls is attention to the keys before it, weighed
 That decay is always the exponential of a sum over just those steps. It is never a quotient of two running
 products, so no decay is too strong, and a restart is a step that decays to zero.
 
-Arrays here are `[chunks, rows, *heads, steps, features]`.
+Arrays in chunks are `[chunks, rows, *heads, steps, features]`.
 """
 
 import functools
@@ -16,26 +16,35 @@ import numpy as np
 from jax import Array
 from jax.lax import Precision, PrecisionLike
 
+from seqjax import engine
 from seqjax.cells.matrix import Coefficients
 from seqjax.engine.reference import where
 
-CHUNK, CHUNK_WITH_DECAY_BY_KEY = 64, 32  # powers of two
+SMALLEST_CHUNK, LARGEST_CHUNK = 16, 64  # powers of two
 FORGET = -1e4  # a log-decay whose exponential is zero, and which unlike -inf may be multiplied by zero
 
 
-class Writes(NamedTuple):
-    """What each step of a chunk adds to the state: `key (value + feedback S)^T`, where S begins the chunk."""
+class Correction(NamedTuple):
+    """A chunk's corrections u solve `u = given + reader S + mutual u`, where S is the state that begins it.
 
-    key: Array
-    value: Array
-    feedback: Array | None
+    Attributes:
+        given: what they read of the chunk's values, or the values themselves if both go to the key.
+        mutual: what each reads of those before it. `inverse` is that of `I - mutual`.
+    """
+
+    given: Array
+    reader: Array
+    mutual: Array
+    inverse: Array
 
 
-class Begun(NamedTuple):
-    """The state that begins a chunk, and the values that its `Writes` then have."""
+class Passage(NamedTuple):
+    """What a chunk does to the state: `S' = decay S + written + writer^T u`, with its corrections u."""
 
-    state: Array
-    values: list[Array]
+    decay: Array
+    written: Array | None
+    writer: Array | None
+    correction: Correction | None
 
 
 def scan(
@@ -45,74 +54,114 @@ def scan(
 
     A step of zeros leaves the state alone. Where `restart` is set, the state before the step is zero.
     """
-    time = steps.query.shape[1]
+    time, heads = steps.query.shape[1], state.ndim - 3
     steps = steps._replace(log_decay=jnp.maximum(steps.log_decay, FORGET))
     if restart is not None:
         forgetting = jnp.full_like(steps.log_decay, FORGET), jax.tree.map(jnp.zeros_like, steps.b)
         log_decay, b = where(restart, forgetting, (steps.log_decay, steps.b))
         steps = steps._replace(log_decay=log_decay, b=b)
-    largest = CHUNK if steps.log_decay.shape[-1] == 1 else CHUNK_WITH_DECAY_BY_KEY
-    size = min(largest, 1 << max(time - 1, 1).bit_length())
-    chunks = _Chunks(jax.tree.map(functools.partial(_to_chunks, size=size), steps), precision)
-    state, recalled = chunks.run(state)
-    return state, _from_chunks(recalled)[:, :time]
+
+    def run(state: Array, chunks: Coefficients) -> tuple[Array, Array]:
+        by_head = jax.tree.map(lambda a: jnp.moveaxis(a, -heads - 2, -2), chunks)
+        state, recalled = _Chunks(by_head, precision).run(state)
+        return state, jnp.moveaxis(recalled, -2, -heads - 2)
+
+    def run_one(state: Array, chunk: Coefficients) -> tuple[Array, Array]:
+        state, recalled = run(state, jax.tree.map(lambda a: a[None], chunk))
+        return state, recalled[0]
+
+    on_cpu = engine.default_platform() == "cpu"
+    chunks = jax.tree.map(functools.partial(_to_chunks, size=_chunk_size(steps, on_cpu)), steps)
+    if on_cpu:  # one chunk at a time stays in the cache, and redoing it is quicker than saving its values
+        state, recalled = jax.lax.scan(jax.checkpoint(run_one, prevent_cse=False), state, chunks)
+    else:
+        state, recalled = run(state, chunks)
+    return state, jax.lax.collapse(recalled.swapaxes(0, 1), 1, 3)[:, :time]
+
+
+def _chunk_size(steps: Coefficients, on_cpu: bool) -> int:
+    """On a CPU it grows with the keys, and is less where the work within a chunk is dearer."""
+    time, keys = steps.key.shape[1], steps.key.shape[-1]
+    is_plain = steps.b is None and steps.log_decay.shape[-1] == 1
+    wanted = (keys if is_plain else min(keys, LARGEST_CHUNK) // 2) if on_cpu else LARGEST_CHUNK
+    size = min(max(wanted, SMALLEST_CHUNK), LARGEST_CHUNK, max(time, 2))
+    return 1 << (size - 1).bit_length()
 
 
 class _Chunks:
     def __init__(self, steps: Coefficients, precision: PrecisionLike) -> None:
         self.steps, self.size = steps, steps.query.shape[-2]
         self.dot = functools.partial(jnp.matmul, precision=precision)
-        up_to = np.tri(self.size, dtype=bool)
-        self.from_start, self.to_end = self._decay(up_to), self._decay(~up_to)
+        self.up_to = np.tri(self.size, dtype=bool)
+        self.from_start, self.to_end = self._decay(self.up_to), self._decay(~self.up_to)
 
     def run(self, state: Array) -> tuple[Array, Array]:
-        query, writes = self.steps.query, self._writes()
-        whole_decay = self.from_start[..., -1, :, None]
-        decayed = [each._replace(key=each.key * self.to_end) for each in writes]
-        state, begun = jax.lax.scan(self._advance, state, (whole_decay, decayed))
-        recalled = self.dot(query * self.from_start, begun.state)
-        for each, value in zip(writes, begun.values, strict=True):
-            recalled += self.dot(self._attention(query, each.key), value)
+        """The state after the last chunk, and what the queries recall."""
+        query, key, value, _, b, a = self.steps
+        passage = Passage(self.from_start[..., -1, :, None], None, None, None)
+        if b is None or a is not None:
+            passage = passage._replace(written=self.dot((key * self.to_end).mT, value))
+        if b is not None:
+            writer = (key if a is None else a) * self.to_end
+            passage = passage._replace(writer=writer, correction=self._correction(b))
+        state, (firsts, corrections) = jax.lax.scan(self._pass, state, passage)
+
+        recalled = self.dot(query * self.from_start, firsts)
+        if passage.written is not None:
+            recalled += self.dot(self._attention(query, key), value)
+        if corrections is not None:
+            recalled += self.dot(self._attention(query, key if a is None else a), corrections)
         return state, recalled
 
-    def _advance(self, state: Array, chunk: tuple[Array, list[Writes]]) -> tuple[Array, Begun]:
-        decay, writes = chunk
-        values, following = [], decay * state
-        for key, value, feedback in writes:
-            values.append(value if feedback is None else value + self.dot(feedback, state))
-            following += self.dot(key.mT, values[-1])
-        return following, Begun(state, values)
+    def _pass(self, state: Array, chunk: Passage) -> tuple[Array, tuple[Array, Array | None]]:
+        following, corrections = chunk.decay * state, None
+        if chunk.written is not None:
+            following += chunk.written
+        if chunk.writer is not None and chunk.correction is not None:
+            given, reader, mutual, inverse = chunk.correction
+            corrections = jax.lax.custom_linear_solve(
+                lambda u: u - self.dot(mutual, u),
+                given + self.dot(reader, state),
+                solve=lambda _, known: self.dot(inverse, known),
+                transpose_solve=lambda _, known: self.dot(inverse.mT, known),
+            )
+            following += self.dot(chunk.writer.mT, corrections)
+        return following, (state, corrections)
 
-    def _writes(self) -> list[Writes]:
-        """Each step's correction b^T S reads the corrections before it, so they solve a triangular system."""
-        steps = self.steps
-        if steps.b is None:
-            return [Writes(steps.key, steps.value, None)]
-        early = jnp.roll(steps.b, -1, axis=-2)  # b reads the state that the query of the step before does
-        from_start = steps.b * _delayed(self.from_start, 1)
-        to_keys = _delayed(self._attention(early, steps.key), 0)
-        if steps.a is None:
-            inverse = _inverse(to_keys)
-            return [Writes(steps.key, self.dot(inverse, steps.value), self.dot(inverse, from_start))]
-        inverse = _inverse(_delayed(self._attention(early, steps.a), 0))
-        value = self.dot(inverse, self.dot(to_keys, steps.value))
-        return [Writes(steps.key, steps.value, None), Writes(steps.a, value, self.dot(inverse, from_start))]
+    def _correction(self, b: Array) -> Correction:
+        _, key, value, _, _, a = self.steps
+        early = jnp.roll(b, -1, axis=-2)  # b reads the same state as the query of the step before
+        to_keys = _delayed(self._attention(early, key), 0)
+        given = value if a is None else self.dot(to_keys, value)
+        mutual = to_keys if a is None else _delayed(self._attention(early, a), 0)
+        inverse = _inverse(jax.lax.stop_gradient(mutual))
+        return Correction(given, b * _delayed(self.from_start, 1), mutual, inverse)
 
     def _attention(self, query: Array, key: Array) -> Array:
         """`[..., i, j]`: query i times key j, decayed by the steps j + 1 to i. It is zero for j > i."""
-        up_to = np.tri(self.size, dtype=bool)
         if self.steps.log_decay.shape[-1] == 1:
-            later = _masked(~up_to.T, self.steps.log_decay)
-            return _masked(up_to, self.dot(query, key.mT) * jnp.exp(_sums(up_to, later)))
+            return self.dot(query, key.mT) * self._decay_between
         attention = _masked(np.eye(self.size, dtype=bool), (query * key).sum(-1, keepdims=True))
-        for pairs, to_middle in _halvings(self.size):
-            decay = self._decay(to_middle)
+        for pairs, decay in self._decays_to_middles:
             attention += _masked(pairs, self.dot(query * decay, (key * decay).mT))
         return attention
 
+    @functools.cached_property
+    def _decay_between(self) -> Array:
+        """`[..., i, j]`, with one decay a head."""
+        step, i, j = (jax.lax.broadcasted_iota(int, (self.size,) * 3, axis) for axis in range(3))
+        terms = self.steps.log_decay[..., 0]
+        spans = ((j < step) & (step <= i)).astype(terms.dtype)
+        return _masked(self.up_to, jnp.exp(jnp.tensordot(terms, spans, 1, precision=Precision.HIGHEST)))
+
+    @functools.cached_property
+    def _decays_to_middles(self) -> list[tuple[np.ndarray, Array]]:
+        return [(pairs, self._decay(to_middle)) for pairs, to_middle in _halvings(self.size)]
+
     def _decay(self, spans: np.ndarray) -> Array:
         """For each step i, the decay over the steps j that `spans[i, j]` marks."""
-        return jnp.exp(_sums(spans, self.steps.log_decay))
+        terms = self.steps.log_decay
+        return jnp.exp(jnp.matmul(spans.astype(terms.dtype), terms, precision=Precision.HIGHEST))
 
 
 def _halvings(size: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -130,7 +179,10 @@ def _halvings(size: int) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def _inverse(lower: Array) -> Array:
-    """`(I - lower)^-1` for strictly lower triangles, by doubling the blocks on the diagonal."""
+    """`(I - lower)^-1` for strictly lower triangles, by doubling the blocks on the diagonal.
+
+    It is not `solve_triangular`, because two of those at once can leave a CPU's threads waiting for ever.
+    """
     dot = functools.partial(jnp.matmul, precision=Precision.HIGHEST)
     size = lower.shape[-1]
     (pairs, _), *larger = _halvings(size)
@@ -138,10 +190,6 @@ def _inverse(lower: Array) -> Array:
     for pairs, _ in larger:
         inverse += dot(inverse, dot(_masked(pairs, lower), inverse))
     return inverse
-
-
-def _sums(spans: np.ndarray, terms: Array) -> Array:
-    return jnp.matmul(spans.astype(terms.dtype), terms, precision=Precision.HIGHEST)
 
 
 def _masked(mask: np.ndarray, a: Array) -> Array:
@@ -155,8 +203,4 @@ def _delayed(a: Array, first: float) -> Array:
 def _to_chunks(a: Array, size: int) -> Array:
     rows, time, *rest = a.shape
     a = jnp.pad(a, [(0, 0), (0, -time % size)] + [(0, 0)] * len(rest))
-    return jnp.moveaxis(a.reshape(rows, a.shape[1] // size, size, *rest), (1, 2), (0, -2))
-
-
-def _from_chunks(a: Array) -> Array:
-    return jax.lax.collapse(jnp.moveaxis(a, (0, -2), (1, 2)), 1, 3)
+    return a.reshape(rows, a.shape[1] // size, size, *rest).swapaxes(0, 1)
