@@ -5,17 +5,19 @@ import io
 import json
 import sys
 import tracemalloc
+import typing
 import unicodedata
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from seqjax.__main__ import main
-from seqjax.data import files
+from seqjax.data import Vocabulary, files
 from seqjax.tasks.next_step import evaluate
 from seqjax.tasks.terminal import show
-from seqjax.tasks.text import Writer, splits, task, training
+from seqjax.tasks.text import Writer, options, splits, task, training
 from seqjax.train import load_model
 
 WORDS = ["학교에", "도서관", "바다로", "친구와"]
@@ -136,3 +138,11 @@ def test_a_bad_file_gets_one_line(content, cause, tmp_path, capsys):
     assert "bad.txt" in line
     assert cause in line
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("cell", typing.get_args(options.Cell))
+def test_every_cell_has_about_100000_parameters(cell):
+    sizes = training.recipe_for(cell, options.Options(), characters=1).model
+    characters = Vocabulary.build(map(chr, range(65)))
+    model = nnx.eval_shape(lambda: Writer(characters, cell, **sizes, rngs=nnx.Rngs(0)))
+    assert 96_000 < sum(a.size for a in jax.tree.leaves(nnx.state(model, nnx.Param))) < 104_000

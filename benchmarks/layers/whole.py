@@ -68,7 +68,7 @@ def measure_shape(name, shape, packages, chunks):
 def measure(name, chunks):
     """A row for each shape. A peer that is hopelessly behind another sits the later shapes out."""
     packages, rows = list(peers.PEERS[name]), []
-    for shape in SHAPES:
+    for shape in SHAPES[::2]:  # many short rows of a narrow layer, and one long row of a wide one
         rows.append(measure_shape(name, shape, packages, chunks))
         seconds = rows[-1]["training"]
         best = {each: min(s for label, s in seconds.items() if contender(label) == each) for each in packages}

@@ -13,6 +13,7 @@ from seqjax.data import Vocabulary, bucket_length, pad
 from seqjax.tasks import exports
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.next_step import NextStep, steps_to_draw
+from seqjax.tasks.text.blocks import MIXERS, Blocks
 
 
 class Writer(NextStep):
@@ -38,6 +39,8 @@ class Writer(NextStep):
         )
         if kind == "window":
             self.body = nn.WindowNetwork(embedding_size, hidden_size, rngs=rngs, **options)
+        elif kind in MIXERS:
+            self.body = Blocks(kind, hidden_size, rngs=rngs, **options)
         else:
             self.body = recurrent(kind, embedding_size, hidden_size, rngs=rngs, **options)
         self.output_dropout = nn.Dropout(output_dropout, rngs=rngs)

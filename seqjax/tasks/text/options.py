@@ -2,16 +2,22 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 from seqjax.tasks.options import TaskOptions
 
 LONGEST_SAMPLE = 100_000
+Cell = Literal[
+    "tanh", "gru", "lstm", "slstm", "mlstm", "mamba", "mamba2", "gla", "gated-deltanet", "rwkv7", "rglru"
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(TaskOptions):
     """Train models to predict a text's next character, compare them, and sample from the best."""
 
+    cell: Cell | None = None  # type: ignore[assignment]
+    """Train only this cell. By default tanh, gru and lstm are compared."""
     data: str | None = None
     """tinyshakespeare, or a UTF-8 file in any language, plain or gzipped."""
     prompt: str = ""

@@ -11,6 +11,7 @@ from seqjax.data import Vocabulary
 from seqjax.tasks.next_step import Recipe, evaluate, learn
 from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import note
+from seqjax.tasks.text.blocks import MIXERS
 from seqjax.tasks.text.model import Writer
 from seqjax.tasks.text.options import Options
 from seqjax.tasks.text.splits import EPOCH, Texts, excerpts
@@ -24,6 +25,18 @@ QUICK_SIZES = {  # about 100,000 parameters each, for English
     "gru": {"embedding_size": 32, "hidden_size": 156},
     "lstm": {"embedding_size": 32, "hidden_size": 136},
 }
+QUICK_BLOCKS = {"embedding_size": 64, "hidden_size": 64, "depth": 2}
+QUICK_INNER_SIZES = {  # which bring each mixer's blocks to about 100,000 parameters too
+    "slstm": 256,
+    "mlstm": 224,
+    "mamba": 104,
+    "mamba2": 88,
+    "gla": 216,
+    "gated-deltanet": 184,
+    "rwkv7": 128,
+    "rglru": 240,
+}
+BEST_BLOCKS = {"embedding_size": 128, "hidden_size": 128, "depth": 2, "inner": 256, "dropout": 0.1}
 BEST = Recipe(
     model={"embedding_size": 64, "hidden_size": 512, "drop_connect": 0.3, "output_dropout": 0.15},
     rows=32,
@@ -64,7 +77,7 @@ def learn_kind(
 
 def recipe_for(kind: str, options: Options, characters: int) -> Recipe:
     """A short text gets smaller batches and more epochs, so that there are still enough steps."""
-    recipe = BEST if options.preset == "best" else dataclasses.replace(QUICK, model=QUICK_SIZES[kind])
+    recipe = _preset(kind, options.preset)
     rate = recipe.learning_rate / (3 if kind == "tanh" else 1)
     shrink = min(max(EPOCH / characters, 1), 64) ** 0.5
     return dataclasses.replace(
@@ -73,6 +86,13 @@ def recipe_for(kind: str, options: Options, characters: int) -> Recipe:
         rows=round(recipe.rows / shrink),
         epochs=options.epochs or round(recipe.epochs * shrink),
     )
+
+
+def _preset(kind: str, preset: str) -> Recipe:
+    if preset == "best":
+        return dataclasses.replace(BEST, model=BEST_BLOCKS) if kind in MIXERS else BEST
+    sizes = QUICK_BLOCKS | {"inner": QUICK_INNER_SIZES[kind]} if kind in MIXERS else QUICK_SIZES[kind]
+    return dataclasses.replace(QUICK, model=sizes)
 
 
 def count_markov(
