@@ -1,4 +1,4 @@
-"""`python -m benchmarks.layers FOLDER [CASE ...]` measures cases, and writes the page once FOLDER has all."""
+"""`python -m benchmarks.layers FOLDER [CASE ...]` measures cases, and writes the page from all in FOLDER."""
 
 import concurrent.futures
 import json
@@ -18,8 +18,8 @@ PACKAGES = "jax", "llvmlite", "torch", "transformers", "xlstm"
 
 def measured(case):
     """XLA can crash in jax-linear-attention's chunks of 32, so a case that fails is tried without them."""
-    # That package's RWKV-7 runs two triangular solves at once, which hang unless XLA has a third thread.
-    os.environ["PJRT_NPROC"] = str(max(thread_count(), 3 if case.startswith("RWKV") else 1))
+    # That package's RWKV-7 runs several triangular solves at once, which hang if they take all XLA's threads.
+    os.environ["PJRT_NPROC"] = str(max(thread_count(), 8 if case.startswith("RWKV") else 1))
     try:
         return {"rows": in_a_new_process(CASES[case], case, (16, 32, 64)), "crashed": False}
     except (concurrent.futures.BrokenExecutor, TimeoutError):
@@ -31,8 +31,8 @@ def main(folder, cases):
     paths = {case: folder / f"{case}.json" for case in CASES}
     for case in cases or CASES:
         paths[case].write_text(json.dumps(measured(case)))
-    if all(path.exists() for path in paths.values()):
-        page.write({case: json.loads(path.read_text()) for case, path in paths.items()}, machine(PACKAGES))
+    results = {case: json.loads(path.read_text()) for case, path in paths.items() if path.exists()}
+    page.write(results, machine(PACKAGES))
 
 
 if __name__ == "__main__":

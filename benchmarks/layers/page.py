@@ -15,13 +15,14 @@ PAGE = """# Speed of the sequence-mixing layers
 Written by `python -m benchmarks.layers FOLDER`, with the packages that [Speed](speed.md) installs.
 On {machine}, jax-linear-attention 0.1.0.
 Times are in milliseconds, in float32, and a ratio is the fastest peer's time over seqjax's.
-Nothing here has been timed on a GPU or TPU, where these peers have kernels of their own.
+Nothing here has been timed on a GPU or TPU, where these peers have kernels of their own.{missing}
 
 ## Whole layers
 
 A pass forward and back through one [layer](layers.md), with its projections, on dense input (batch, time, width).
 Layers have four heads and otherwise their defaults. The ratio is {mean:.1f} in the geometric mean, and at least 3 in
-{above} of {count} cases.
+{above} of {count} cases. The kernel runs one row on one core, and a wide layer is mostly matrix products, which
+the peers do as well.
 
 {layers}
 - Peers get the same weights, and their outputs and input gradients must agree to 1e-3. The exception is
@@ -36,7 +37,7 @@ Layers have four heads and otherwise their defaults. The ratio is {mean:.1f} in 
 
 The recurrence alone, from given coefficients of shape (batch, time, heads, size): a `MatrixCell` with
 `implementation="parallel"`, against the best of jax-linear-attention's chunks of 16, 32 and 64.
-That package's RWKV-7 hangs on two threads, so in both tables XLA has three for that rule.{crashes}
+That package's RWKV-7 hangs with few threads, so for that rule and its layer XLA gets eight.{crashes}
 
 {recurrences}"""
 
@@ -72,16 +73,22 @@ def recurrence_row(rule, row):
     return cells
 
 
+def rows_of(results, case):
+    return results[case]["rows"] if case in results else []
+
+
 def write(results, machine):
-    layers = [(name, row) for name in PEERS for row in results[name]["rows"]]
+    layers = [(name, row) for name in PEERS for row in rows_of(results, name)]
     ratios = [ratio(row["training"]) for _, row in layers]
     crashed = ", ".join(case for case, result in results.items() if result["crashed"])
+    missing = ", ".join(case for case in (*PEERS, *RULES) if case not in results)
     text = PAGE.format(
         machine=machine,
         mean=statistics.geometric_mean(ratios),
         above=sum(each >= 3 for each in ratios),
         count=len(ratios),
         slow=SLOW,
+        missing=f"\nNot measured: {missing}." if missing else "",
         layers=table(
             ["layer", "input", OURS, f'"{PARALLEL}"', *PACKAGES.values(), "ratio"],
             [layer_row(*each) for each in layers],
@@ -89,7 +96,7 @@ def write(results, machine):
         crashes=f"\nXLA failed with its chunks of 32, which are left out, in: {crashed}." if crashed else "",
         recurrences=table(
             ["rule", "shape", *(each for mode in MODES for each in (f"{mode}: {OURS}", "peer", "ratio"))],
-            [recurrence_row(rule, row) for rule in RULES for row in results[rule]["rows"]],
+            [recurrence_row(rule, row) for rule in RULES for row in rows_of(results, rule)],
         ),
     )
     (Path(__file__).parents[2] / "docs" / "layer_speed.md").write_text(text, encoding="utf-8")

@@ -104,7 +104,8 @@ class _Chunks:
         if b is not None:
             writer = (key if a is None else a) * self.to_end
             passage = passage._replace(writer=writer, correction=self._correction(b))
-        state, (firsts, corrections) = jax.lax.scan(self._pass, state, passage)
+        state, by_chunk = jax.lax.scan(self._pass, state, passage)
+        firsts, corrections = by_chunk
 
         recalled = self.dot(query * self.from_start, firsts)
         if passage.written is not None:
