@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.layers import page, recurrences, whole
 from benchmarks.layers.peers import PEERS
-from benchmarks.steps.measuring import in_a_new_process
+from benchmarks.steps.measuring import _in_a_new_process
 from benchmarks.suites import machine
 from seqjax.engine.backends.cpu.host import thread_count
 
@@ -21,9 +21,9 @@ def measured(case):
     # That package's RWKV-7 runs several triangular solves at once, which hang if they take all XLA's threads.
     os.environ["PJRT_NPROC"] = str(max(thread_count(), 8 if case.startswith("RWKV") else 1))
     try:
-        return {"rows": in_a_new_process(CASES[case], case, (16, 32, 64)), "crashed": False}
+        return {"rows": _in_a_new_process(CASES[case], case, (16, 32, 64)), "crashed": False}
     except (concurrent.futures.BrokenExecutor, TimeoutError):
-        return {"rows": in_a_new_process(CASES[case], case, (16, 64)), "crashed": True}
+        return {"rows": _in_a_new_process(CASES[case], case, (16, 64)), "crashed": True}
 
 
 def main(folder, cases):

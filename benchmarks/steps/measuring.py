@@ -13,15 +13,15 @@ PATIENCE = 120  # seconds for one case
 def rows(suite, earlier):
     """`earlier` has rows by case, as `ways.race` takes them."""
     if suite == "losses":
-        return in_a_new_process(_losses, patience=None)
-    in_a_new_process(ways.check_whole_loops)
+        return _in_a_new_process(_losses, patience=None)
+    _in_a_new_process(ways.check_whole_loops)
 
     def row(case):
         """Each in a new process, so that no first call finds another's kernel, and a crash costs one case."""
         first = tuple(earlier.get(case, {}).get("chunks", matrix_states.CHUNKS))
         for chunks in first, tuple(size for size in first if size != 32), first[:1], ():
             try:
-                found = in_a_new_process(_row, suite, case, earlier.get(case), chunks)
+                found = _in_a_new_process(_row, suite, case, earlier.get(case), chunks)
             except (concurrent.futures.BrokenExecutor, TimeoutError):
                 if suite != "matrix_states" or not chunks:
                     raise
@@ -31,7 +31,7 @@ def rows(suite, earlier):
     return [row(case) for case in MODULES[suite].cases()]
 
 
-def in_a_new_process(function, *args, patience=PATIENCE):
+def _in_a_new_process(function, *args, patience=PATIENCE):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         try:
             return worker.submit(function, *args).result(patience)
