@@ -237,6 +237,12 @@ def test_it_reaches_scans_inside(name):
     assert_close(jax.jit(with_gradient(seqjax.fuse(function)))(W, XS), with_gradient(plain)(W, XS), 1e-4)
 
 
+def test_a_gradient_inside_sums_over_devices_once():
+    step, xs = with_gradient(sharded(plain)), noise(T, 2 * B, H)
+    assert rows_of(step, W, xs) == [2, 2]
+    assert_close(jax.jit(seqjax.fuse(step))(W, xs), with_gradient(plain)(W, xs), 1e-4)
+
+
 def test_it_composes_with_vmap_and_higher_derivatives():
     def transformed(function):
         loss = lambda w, xs: function(w, xs)[1].sum() ** 2  # noqa: E731

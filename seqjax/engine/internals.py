@@ -65,6 +65,11 @@ def without_dead_code(closed: Any) -> Any:
     return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def has_side_effects(eqn: Equation) -> bool:
+    """JAX counts a collective as an effect too, which this does not."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
 def is_same_type(a: Aval, b: Aval) -> bool:
     return core.typematch(a, b)
 

@@ -42,8 +42,8 @@ def call_of(scan: Equation) -> ScanCall:
 def on_the_engine(call: ScanCall, time_major: bool, target: Target) -> Replacement:
     """A `jit` with the operands and the results of the scan. Raises `Unsupported` if it is to stay."""
     eqn, operands, results = call.eqn, [*call.consts, *call.carry, *call.xs], [*call.finals, *call.ys]
-    if eqn.effects:
-        raise Unsupported("its body has side effects or collectives")
+    if internals.has_side_effects(eqn):
+        raise Unsupported("its body has side effects")
     with internals.as_traced(eqn):
         closure = closure_of(call.body, jax.tree.structure([0] * len(results)))
         scan = Scan(

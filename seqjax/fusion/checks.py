@@ -94,6 +94,13 @@ def straight_line(step: Step) -> None:
             raise refusal(eqn, "a `custom_vjp` of the weights alone must see each step's gradient")
 
 
+def collectives(core: Step) -> None:
+    """The `psum` of a weight's gradient is none of these: it is taken once, of the total."""
+    for eqn in core.eqns:
+        if eqn.effects:
+            raise Unsupported(f"its body holds the collective `{eqn.primitive.name}`")
+
+
 def repeated_rules(levels: Sequence[Level]) -> None:
     for step, axis_class in levels:
         for eqn in step.eqns:

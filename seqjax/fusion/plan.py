@@ -93,6 +93,7 @@ def _plan(scan: Scan, target: Target) -> Plan:
     invariant, whole = hoist(straight, stays=lambda eqn: eqn.outvars[0] in kept)
     clocks = carries.find_clocks(whole)
     found, sums, deferred, core = _rows_and_sinks(carries.without(whole, clocks))
+    checks.collectives(core)
 
     parts = partition(core, _server(core, [rows.axis_class for rows in found]), _holds)
     levels, step_of_row = levels_of(parts.loop, found)
@@ -118,7 +119,7 @@ def _rows_and_sinks(step: Step) -> tuple[list[Rows], Step, Step, Step]:
     classes = [rows.axis_class for rows in found]
 
     serves = _server(step, classes)
-    unserved = [eqn for eqn in by_phase(state)[Phase.AFTER] if not serves(eqn)]
+    unserved = [eqn for eqn in by_phase(state)[Phase.AFTER] if not serves(eqn) and not eqn.effects]
     late = jaxprs.dependents(state.eqns, jaxprs.made_by(unserved))
     fates = [(sink, _fate(sink, step, classes, late)) for sink in sinks]
     sums = carries.step_of_sums(

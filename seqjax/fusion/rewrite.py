@@ -98,7 +98,9 @@ class _Scans:
     def _with_its_reader(self, call: ScanCall) -> tuple[ScanCall, ScanCall] | None:
         """A forward scan and its backward scan, with fewer residuals between them."""
         reader, private = self._layouts.only_reader(call) or (None, [])
-        if reader is None or id(reader.eqn) in self._decided or call.eqn.effects or reader.eqn.effects:
+        if reader is None or id(reader.eqn) in self._decided:
+            return None
+        if call.eqn.effects or internals.has_side_effects(reader.eqn):
             return None
         with internals.as_traced(call.eqn):
             return with_fewer_residuals(call, reader, private)

@@ -18,7 +18,10 @@ from seqjax.engine.loop.step import flat
 from seqjax.engine.tracing import jaxprs
 from seqjax.engine.tracing.fingerprints import RULE_DEPTH
 
-KEEPS_SUMS = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "neg", "reduce_sum", "slice", "split")
+KEEPS_SUMS = (
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split"),
+    *("neg", "reduce_sum", "psum_invariant"),
+)
 ADDS = ("add", "add_any", "sub", "concatenate")
 
 
