@@ -23,6 +23,7 @@ from seqjax.engine.ir import ops
 
 has_gpu_kernel = pytest.mark.skipif(jax.__version_info__ < gpu.OLDEST_JAX, reason="needs jax 0.11.2")
 PLATFORMS = [pytest.param("cuda", marks=has_gpu_kernel), "tpu"]
+MIXERS = "SLSTM", "MLSTM", "Mamba", "Mamba2", "GLA", "GatedDeltaNet", "RWKV7", "RGLRU"
 KERNEL_CALL = {"cuda": "custom_call @mosaic_gpu", "tpu": "custom_call @tpu_custom_call"}
 
 
@@ -89,6 +90,7 @@ def every_cell():
         seqjax.LSTMCell.init(key, 3, 5, projection_size=4, layer_norm=True, peepholes=True),
         seqjax.ConvLSTMCell.init(key, 3, 4, kernel_size=(3,)),
         seqjax.Checkpointed(lstm),
+        *(getattr(seqjax, f"{name}Cell").init(key, 3, 4) for name in MIXERS),
     ]
     return {type(cell).__name__: cell for cell in cells}
 
@@ -97,7 +99,8 @@ def every_cell():
 def test_every_cell_lowers_forward_and_backward(platform, pretend):
     pretend(platform)
     cells = jax.eval_shape(every_cell)
-    assert cells.keys() >= {name for name in seqjax.cells.__all__ if name.endswith("Cell")} - {"LinearCell"}
+    public = {name for name in seqjax.cells.__all__ if name.endswith("Cell")}
+    assert cells.keys() >= public - {"LinearCell", "MatrixCell"}
     for name, cell in cells.items():
         xs = noise(2, 5, 6, 3) if name == "ConvLSTMCell" else noise(2, 5, 3)
         text = lowered(platform, functools.partial(training, None), cell, xs)
