@@ -1,6 +1,7 @@
 """Sound files, their spectra, and folders of them."""
 
 import os
+import re
 import struct
 import tarfile
 import unicodedata
@@ -135,8 +136,10 @@ def test_a_cut_file_gives_what_a_player_plays(tmp_path):
 def test_damage_is_told_and_the_sound_after_it_is_read(tmp_path):
     content = bytearray(encoded(NOISE, "ipod", "aac"))
     content[9_000:10_000] = b"\xff" * 1_000
-    with pytest.warns(LeftOutWarning, match=r"from \d\.\d+ s: left out .* bytes of damage"):
-        assert len(read(content, tmp_path)) > 0.9 * len(NOISE)
+    (tmp_path / "a").write_bytes(content)
+    with pytest.warns(LeftOutWarning) as caught:
+        assert len(read_audio(tmp_path / "a").samples) > 0.9 * len(NOISE)
+    assert re.search(r"from \d\.\d+ s: left out .* bytes of damage", str(caught[0].message))
 
 
 def test_a_playlist_cannot_make_the_decoder_open_other_files(tmp_path, monkeypatch):

@@ -75,6 +75,7 @@ def test_so_do_the_parallel_form_a_merge_and_an_initialiser():
     def merge(forward, backward):
         return jnp.tile(forward, int(SETTINGS["scale"]))
 
+    SETTINGS["scale"] = 2.0
     model = seqjax.nn.RNN(1, 1, bidirectional=True, merge=merge, rngs=nnx.Rngs(0))
     for SETTINGS["scale"] in (1.0, 3.0):
         results = [

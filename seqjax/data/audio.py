@@ -82,10 +82,10 @@ def decode_audio(file: BinaryIO, name: str, rate: int | None = None, *, dequanti
 def audio_header(path: str | Path) -> tuple[float, int]:
     """A file's length in seconds and its rate, from its packets: headers may lie, and decoding is slow."""
     with open(path, "rb") as file, _opened(file, str(path)) as stream:
-        rate, seconds = _checked_rate(stream.rate, str(path)), 0.0
+        rate, seconds = _checked_rate(stream.cctx.rate, str(path)), 0.0
         for packet in _packets(stream):
             seconds += _seconds(packet.duration, stream)
-            _check_size(round(seconds * rate * stream.channels), str(path))
+            _check_size(round(seconds * rate * stream.cctx.channels), str(path))
         return seconds, rate
 
 
@@ -123,7 +123,7 @@ def _opened(file: BinaryIO, name: str) -> Iterator["AudioStream"]:
     av = require("av", extra="audio")
     only_this_file = {"protocol_whitelist": "none"}  # a playlist could name other files, or addresses
     try:
-        with av.open(file, "r", options=only_this_file, metadata_errors="replace") as container:
+        with av.open(file, "r", options=only_this_file) as container:
             stream = container.streams.best("audio")
             if stream is None or stream.codec_context is None:
                 raise ValueError(f"{name}: expected sound, but the file has no sound track. Remove it.")
