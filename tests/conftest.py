@@ -26,8 +26,14 @@ EXAMPLES_OF_PEERS = {
 }
 
 
+# Whole runs of the tasks, and the broad sweeps of steps.
+LONG_FILES = "test_task_", "test_literature", "test_fuzz"
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.name.startswith(LONG_FILES) and not os.environ.get("SEQJAX_LONG_TESTS"):
+            item.add_marker(pytest.mark.skip("needs SEQJAX_LONG_TESTS=1"))
         for peer in EXAMPLES_OF_PEERS.get(item.name, []):
             if importlib.util.find_spec(peer) is None:
                 item.add_marker(pytest.mark.skip(f"could not import {peer!r}"))

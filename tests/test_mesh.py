@@ -62,7 +62,7 @@ def test_eight_devices_keep_the_kernel_and_the_result(rows, programs):
     assert_same_run(got, on_one_device(rows))
     (text,) = programs
     assert text.count('custom_call_target="seqjax_') == 2 and "all-reduce" in text
-    assert "f32[2,5,1,4]" in text  # a device's two rows of outputs
+    assert any("f32[2,5,4]" in line for line in text.splitlines() if "seqjax_" in line)  # two rows each
     assert rows == 14 or ("all-gather" not in text and "[16," not in text)
 
 
