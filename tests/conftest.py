@@ -26,8 +26,8 @@ EXAMPLES_OF_PEERS = {
 }
 
 
-# Whole runs of the tasks, and the broad sweeps of steps.
-LONG_FILES = "test_task_", "test_literature", "test_fuzz"
+# Whole runs of the tasks and the manual, and the broad sweeps of steps.
+LONG_FILES = "test_task_", "test_docs", "test_literature", "test_fuzz"
 
 
 def pytest_collection_modifyitems(items):
