@@ -135,7 +135,7 @@ def _check(staged: Staged) -> None:
             raise refusal(eqn, "a `custom_vjp` of the weights alone must see the summed gradient of all rows")
         if custom_rules.has_effects_in_vjp(eqn):
             raise Unsupported("the backward rule of a `custom_vjp` has side effects")
-        if any("rbg" in str(aval.dtype) for aval in jaxprs.avals(eqn.invars)):
+        if jaxprs.reads_an_rbg_key(eqn):
             raise Unsupported("what an `rbg` key draws depends on how its rows are batched")
     for eqn in filter(_is_control_flow, staged.parts.loop.eqns):
         raise refusal(eqn, f"the recurrence holds {describe(eqn)}")

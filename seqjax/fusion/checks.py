@@ -51,7 +51,7 @@ def body(jaxpr: Any, target: Target) -> None:
             raise Unsupported(f"its body holds a `{name}`, which must be called step by step")
         if has_effects_in_vjp(eqn):
             raise Unsupported("the backward rule of a `custom_vjp` has side effects")
-        if name == "rng_bit_generator" or any("rbg" in str(aval.dtype) for aval in jaxprs.avals(eqn.invars)):
+        if name == "rng_bit_generator" or jaxprs.reads_an_rbg_key(eqn):
             raise Unsupported("what an `rbg` key draws depends on how its steps are batched")
         if name == "cond" and not eqn.params.get("branches_platforms"):
             amounts = list(map(_work_in, eqn.params["branches"]))
@@ -81,9 +81,7 @@ def _work_in(jaxpr: Any) -> int:
 def _operations(eqn: Equation) -> int:
     if eqn.primitive.name == "random_bits":
         return OPERATIONS_FOR_A_DRAW * jaxprs.avals(eqn.outvars)[0].size
-    if eqn.primitive.name in work.LOOKUPS:
-        return work.elements_moved(eqn)
-    return work.operations(eqn) if eqn.outvars else 0
+    return work.operations_in_xla(eqn) if eqn.outvars else 0
 
 
 def straight_line(step: Step) -> None:
@@ -109,10 +107,14 @@ def repeated_rules(levels: Sequence[Level]) -> None:
                 raise refusal(eqn, "a `custom_vjp` must see the summed gradient of all rows")
 
 
+def _outside(core: Step, parts: Partition) -> list[Equation]:
+    """What runs before or after the loop, for all steps at once."""
+    return [eqn for eqn in [*parts.before.eqns, *parts.after.eqns] if not core.is_shared(eqn.outvars[0])]
+
+
 def work_outside(core: Step, parts: Partition, target: Target) -> None:
     """But for matrix products, XLA is slower on all steps at once than on one that stays in the cache."""
-    outside = [eqn for eqn in [*parts.before.eqns, *parts.after.eqns] if eqn.primitive.name != "dot_general"]
-    amount = sum(_operations(eqn) for eqn in outside if not core.is_shared(eqn.outvars[0]))
+    amount = sum(_operations(eqn) for eqn in _outside(core, parts) if eqn.primitive.name != "dot_general")
     if target.implementation is None and amount > MOST_WORK_OUTSIDE * sum(map(_operations, parts.loop.eqns)):
         raise Unsupported("most of its work, such as drawing random numbers, would stay with XLA")
 
@@ -120,14 +122,10 @@ def work_outside(core: Step, parts: Partition, target: Target) -> None:
 def memory(scan: Scan, core: Step, parts: Partition, levels: Sequence[Level], rows: int) -> None:
     """What the scan made and dropped at each step may now be held for all steps at once."""
     own = jaxprs.variables([*scan.inputs.xs, *scan.outputs.ys])
-    outside = [
-        var for var in jaxprs.made_by([*parts.before.eqns, *parts.after.eqns]) if not core.is_shared(var)
-    ]
+    largest = max((work.byte_count([var]) for var in jaxprs.made_by(_outside(core, parts))), default=0)
     streamed = jaxprs.variables([*parts.loop.inputs.xs, *parts.loop.outputs.ys])
     by_row = levels[0].axis_class.axes
-    held = rows + max(
-        (work.byte_count([var]) for var in outside), default=0
-    )  # a mask, and XLA's largest array
+    held = rows + largest  # a mask, and XLA's largest array
     held += sum(work.byte_count([var]) * (1 if var in by_row else rows) for var in streamed if var not in own)
 
     # A table that the steps index, or an array that they write to, takes the place of xs or ys.

@@ -37,10 +37,12 @@ def byte_count(variables: Iterable[Var]) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in jaxprs.avals(variables))
 
 
-def elements_moved(lookup: Equation) -> int:
-    """By one of the `LOOKUPS`, which XLA does without touching the rest of the array."""
-    is_read = lookup.primitive.name in ("dynamic_slice", "gather")
-    return max(aval.size for aval in jaxprs.avals(lookup.outvars if is_read else lookup.invars[1:]))
+def operations_in_xla(eqn: Equation) -> int:
+    """As `operations`, but XLA does the `LOOKUPS` without touching the rest of the array."""
+    if eqn.primitive.name not in LOOKUPS:
+        return operations(eqn)
+    is_read = eqn.primitive.name in ("dynamic_slice", "gather")
+    return max(aval.size for aval in jaxprs.avals(eqn.outvars if is_read else eqn.invars[1:]))
 
 
 def operations(eqn: Equation) -> int:

@@ -24,6 +24,11 @@ def made_by(eqns: Iterable[Equation]) -> set[Var]:
     return {var for eqn in eqns for var in eqn.outvars}
 
 
+def reads_an_rbg_key(eqn: Equation) -> bool:
+    """What such a key draws depends on how the equation is batched."""
+    return any("rbg" in str(aval.dtype) for aval in avals(eqn.invars))
+
+
 def evaluate(
     eqns: Iterable[Equation],
     known: Mapping[Var, Any],

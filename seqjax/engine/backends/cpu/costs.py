@@ -93,8 +93,7 @@ def lax_scan_cycles(step: Step, rows: int, lanes: int) -> float:
     streamed = sum(aval.size for aval in avals([*step.inputs.xs, *step.outputs.ys]))
     total = float(LAX_OPERATION_CYCLES + rows * streamed * LAX_COPY_CYCLES)
     for eqn in step.eqns:
-        name = eqn.primitive.name
-        operations = rows * (work.elements_moved(eqn) if name in work.LOOKUPS else work.operations(eqn))
+        name, operations = eqn.primitive.name, rows * work.operations_in_xla(eqn)
         vectors = operations * max(avals(eqn.outvars)[0].dtype.itemsize, 4) / (4 * lanes)
         if name == "dot_general":
             threads = min(max(operations // MULTIPLICATIONS_FOR_A_THREAD, 1), thread_count())
