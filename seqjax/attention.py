@@ -10,8 +10,9 @@ from jax.nn.initializers import glorot_uniform
 from jax.typing import ArrayLike, DTypeLike
 
 from seqjax.cells.adapters import as_cell
-from seqjax.cells.base import STATIC, is_size, shifted, working_dtype
+from seqjax.cells.base import STATIC, shifted, working_dtype
 from seqjax.cells.compiling import jit_if_built_in
+from seqjax.cells.drawing import check_optional_sizes, check_sizes
 from seqjax.sequence.layout import Layout, find_layout
 from seqjax.sequence.types import Integers, PyTree, Step
 
@@ -129,11 +130,8 @@ class AttentionCell:
             score: "additive" or "dot".
             attention_size: the width of the additive score's tanh layer; by default, of the cell's output.
         """
-        if not (is_size(input_size) and is_size(source_size) and is_size(attention_size or 1)):
-            raise ValueError(
-                "The input, source and attention sizes must be positive integers, got "
-                f"{input_size!r}, {source_size!r} and {attention_size!r}."
-            )
+        check_sizes(input_size=input_size, source_size=source_size)
+        check_optional_sizes(attention_size=attention_size)
         query_size = _output_size(cell, input_size, source_size)
         if score == "additive":
             additive = AdditiveScore.init(key, query_size, source_size, attention_size or query_size, dtype)
@@ -193,7 +191,7 @@ class AttentionCell:
                 f"Attention needs a `Source` as its context, got {type(source).__name__}. "
                 "Pass `context=cell.source(states, lengths=...)`."
             )
-        self._check(state, x)
+        self._check(state, x, source)
         options = {} if recurrent_mask is None else {"recurrent_mask": recurrent_mask}
         inner, query = as_cell(self.cell)(state.inner, jnp.concatenate([x, state.read], -1), **options)
         weights = _masked_softmax(self.score(query, source.keys), source.mask)
@@ -207,7 +205,13 @@ class AttentionCell:
         values = jnp.where(mask[..., None], states.astype(working_dtype(states)), 0)
         return Source(self.score.keys(values), values, mask)
 
-    def _check(self, state: AttentionState, x: Array) -> None:
+    def _check(self, state: AttentionState, x: Array, source: Source) -> None:
+        key_size = self.score.key_weights.shape[-1]
+        if source.keys.ndim < 2 or source.keys.shape[-1] != key_size:
+            raise ValueError(
+                f"This attention reads keys [places, {key_size}] in each row, got shape {source.keys.shape}. "
+                "Make the context with this cell's own `source`, from states with the batch axes of x."
+            )
         if not isinstance(state, AttentionState):
             raise TypeError(
                 f"The carry of attention is an `AttentionState`, got {type(state).__name__}. "

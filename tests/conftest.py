@@ -27,7 +27,7 @@ EXAMPLES_OF_PEERS = {
 
 
 # Whole runs of the tasks and the manual, and the broad sweeps of steps.
-LONG_FILES = "test_task_", "test_docs", "test_literature", "test_fuzz"
+LONG_FILES = "test_task_", "test_docs", "test_literature", "test_fuzz", "test_mixers_checked"
 
 
 def pytest_collection_modifyitems(items):

@@ -118,6 +118,8 @@ def test_mistakes_are_named():
         "lengths must lie": lambda: cell.source(STATES, lengths=[5, 1, 1, 1]),
         "context=cell.source": lambda: seqjax.scan(cell, None, XS, context=STATES),
         "inner=h": lambda: seqjax.scan(cell, np.zeros((4, 4)), XS, context=source),
+        "attention_size must be": lambda: seqjax.AttentionCell.init(KEY, rnn, 2, 3, attention_size=0),
+        "own `source`": lambda: seqjax.scan(cell, None, XS, context=cell.source(STATES[0])),
         "inputs of 2 features": lambda: seqjax.scan(cell, None, STATES, context=source),
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):

@@ -188,6 +188,11 @@ def test_a_vague_start_leaves_the_smoothed_covariances_their_digits():
     assert_close(smoothed.covariance[0], dense(model, ys)[2][1][0], 1e-2)
 
 
+def test_a_batch_may_have_as_many_rows_as_the_state_has_values():
+    smoothed = jax.eval_shape(lambda model: model.smooth(noise(3, 5, 2)), linear_gaussian())
+    assert smoothed.mean.shape == (3, 5, 3)
+
+
 def test_a_linear_gaussian_model_equals_dynamax():
     dynamax = pytest.importorskip("dynamax.linear_gaussian_ssm.inference")
     model, ys = linear_gaussian(), noise(200, 2)
@@ -262,6 +267,8 @@ def test_mistakes_are_named():
         "a flag for each step": lambda: model.filter(noise(3, 4, 2), observed=np.ones(3, bool)),
         "must be in 0..1, got 2": lambda: tokens.loss(np.array([0, 2])),
         "must be integers": lambda: tokens.loss(noise(4)),
+        "Add an axis": lambda: seqjax.nn.GaussianHMM(3, 2, rngs=nnx.Rngs(0)).loss(noise(4)),
+        "min_scale must be": lambda: seqjax.nn.GaussianHMM(3, 2, min_scale=-1, rngs=nnx.Rngs(0)),
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             mistake()

@@ -98,9 +98,10 @@ def test_a_stack_streams_steps_and_is_saved(tmp_path):
     loaded = seqjax.train.load_model(tmp_path / "model.npz", seqjax.nn.GatedDeltaNet)
     carry, first = loaded.stream(None, xs[:, :5])
     _, last = loaded.step(carry, xs[:, 5])
-    wanted = in_float64(xs)
+    inputs = in_float64(xs)
     for cell in model.cells:
-        wanted = np.array([LAYERS["GatedDeltaNet"](in_float64(cell.cell), row) for row in wanted])
+        wanted = np.array([LAYERS["GatedDeltaNet"](in_float64(cell.cell), row) for row in inputs])
+        inputs = wanted / np.sqrt((wanted**2).mean(-1, keepdims=True) + 1e-6)
     assert_close(np.concatenate([first, last[:, None]], 1), wanted, 1e-4)
 
 
@@ -112,8 +113,8 @@ def test_the_slstm_survives_input_gates_beyond_float32(input_bias):
     assert_close(ys, LAYERS["SLSTM"](*in_float64((cell, xs))), 1e-3)
 
 
-@pytest.mark.parametrize(("hidden", "heads"), [(3, 1), (6, 2), (128, 4), (260, 4), (512, 8)])
-def test_the_default_heads_divide_any_width(hidden, heads):
+@pytest.mark.parametrize(("hidden", "heads"), [(3, 1), (4, 1), (16, 2), (34, 2), (260, 4), (512, 8)])
+def test_the_default_heads_divide_any_width_and_are_not_tiny(hidden, heads):
     assert len(jax.eval_shape(lambda: seqjax.RWKV7Cell.init(jax.random.key(0), 2, hidden)).bonus) == heads
 
 
@@ -122,6 +123,13 @@ def test_wrong_sizes():
         seqjax.nn.GLA(3, 6, num_heads=4, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="conv_size must be a positive integer, got 0"):
         seqjax.nn.Mamba(3, 6, conv_size=0, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="conv_size must be a positive integer, got None"):
+        seqjax.nn.Mamba(3, 6, conv_size=None, rngs=nnx.Rngs(0))
+    for module in seqjax.nn.SLSTM, seqjax.nn.MLSTM:
+        with pytest.raises(ValueError, match="a head of one feature gives only zeros"):
+            module(3, 4, num_heads=4, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match=r"no option 'batch_first'.*time_major"):
+        seqjax.nn.Mamba(3, 6, batch_first=False, rngs=nnx.Rngs(0))
     for name in LAYERS:
         with pytest.raises(ValueError, match="takes inputs of 5 features"):
             seqjax.scan(make(name), None, jnp.ones((2, 4)))
@@ -129,3 +137,7 @@ def test_wrong_sizes():
         seqjax.scan(make("GLA"), jnp.ones((2, 4)), jnp.ones((2, 5)))
     with pytest.raises(ValueError, match="keeps recent inputs of shapes"):
         seqjax.scan(make("RWKV7"), ((), jnp.ones((2, 4, 4))), jnp.ones((2, 5)))
+    with pytest.raises(ValueError, match="state=h"):
+        seqjax.scan(make("Mamba"), jnp.ones((3, 16)), jnp.ones((2, 5)))
+    with pytest.raises(ValueError, match="has a state of c, n, m and h"):
+        seqjax.scan(make("SLSTM"), ([np.ones(8)] * 3, [np.ones(8)] * 4), jnp.ones((2, 5)))

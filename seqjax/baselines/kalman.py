@@ -11,7 +11,8 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from seqjax.baselines.sequences import Sequences, all_of, known_values
+from seqjax.baselines.sequences import Sequences, all_of, as_vectors, known_values
+from seqjax.cells import LearnedCarry
 from seqjax.heads.masking import layout_of, widen
 from seqjax.sequence import scan
 from seqjax.sequence.layout import Layout
@@ -89,7 +90,7 @@ class LinearGaussian:
         self, ys: ArrayLike, observed: ArrayLike | None, sequences: Sequences
     ) -> tuple["LinearGaussian", _Observations]:
         """The model and the observations, as arrays of one type."""
-        ys = widen(ys)
+        ys = as_vectors(ys)
         arrays = {name: widen(value) for name, value in vars(self).items() if value is not None}
         _check_shapes(arrays, ys)
         dtype = jnp.result_type(ys, *arrays.values())
@@ -207,9 +208,8 @@ def _scan(
     """Every sequence begins from `start`. Products are exact, also on devices that would round them."""
     sequences = {name: getattr(layout, name) for name in layout.descriptions}
     with jax.default_matmul_precision("highest"):
-        return scan(step, None, xs, start=start, reverse=reverse, batch_ndim=layout.batch_ndim, **sequences)[
-            1
-        ]
+        cell = LearnedCarry(step, start)
+        return scan(cell, None, xs, reverse=reverse, batch_ndim=layout.batch_ndim, **sequences)[1]
 
 
 def _affine(matrix: Array, vector: Array, bias: Array | None) -> Array:
@@ -230,8 +230,6 @@ def _identity(like: Array) -> Array:
 
 
 def _check_shapes(arrays: dict[str, Array], ys: Array) -> None:
-    if ys.ndim < 2:
-        raise ValueError(f"Observations must be [*batch, time, features], got shape {ys.shape}. Add an axis.")
     states, features = arrays["initial_mean"].size, ys.shape[-1]
     wanted = {
         "initial_mean": (states,),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from seqjax.heads.masking import zero_padding
+from seqjax.heads.masking import widen, zero_padding
 
 
 class Sequences(TypedDict, total=False):
@@ -23,6 +23,13 @@ def all_of(given: Sequences) -> Sequences:
     if unknown := sorted(given.keys() - Sequences.__optional_keys__):
         raise TypeError(f"Sequences are marked by lengths, mask, segment_ids and resets, got {unknown[0]!r}.")
     return Sequences(lengths=None, mask=None, segment_ids=None, resets=None) | given
+
+
+def as_vectors(ys: ArrayLike) -> Array:
+    ys = widen(ys)
+    if ys.ndim < 2:
+        raise ValueError(f"Observations must be [*batch, time, features], got shape {ys.shape}. Add an axis.")
+    return ys
 
 
 def known_values(ys: Array, observed: ArrayLike | None) -> Array:

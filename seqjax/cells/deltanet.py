@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from seqjax.cells.base import like, shifted
 from seqjax.cells.compiling import jit_if_built_in
-from seqjax.cells.drawing import Draws, check_sizes, count_heads
+from seqjax.cells.drawing import Draws, check_optional_sizes, check_sizes, count_heads
 from seqjax.cells.matrix import Coefficients, MatrixCell
 from seqjax.cells.mixing import ConvMixer, Convolved, ProjectedMixer, join_heads, rms_norm, split_heads, unit
 
@@ -63,7 +63,8 @@ class GatedDeltaNetCell(ConvMixer, ProjectedMixer, MatrixCell):
         precision: PrecisionLike = None,
     ) -> Self:
         """A new cell, which decays as Mamba-2 does. By default a head's keys are as wide as its values."""
-        check_sizes(input_size=input_size, hidden_size=hidden_size, key_size=key_size, conv_size=conv_size)
+        check_sizes(input_size=input_size, hidden_size=hidden_size, conv_size=conv_size)
+        check_optional_sizes(key_size=key_size)
         draw, heads = Draws(key, dtype), count_heads(hidden_size, num_heads)
         convolved = 2 * heads * (key_size or hidden_size // heads) + hidden_size
         return cls(

@@ -10,28 +10,46 @@ from jax.typing import ArrayLike, DTypeLike
 from seqjax.cells.base import is_size
 
 HEAD_SIZE, FEWEST_HEADS = 64, 4
+SMALLEST_HEAD = 8  # a norm over fewer features leaves little of them
 TIME_STEPS = 1e-3, 1e-1  # Mamba's range
 
 
-def check_sizes(**sizes: int | None) -> None:
-    """None stands for an option's default."""
+def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
-        if size is not None and not is_size(size):
+        if not is_size(size):
             raise ValueError(f"{name} must be a positive integer, got {size!r}.")
 
 
+def check_optional_sizes(**sizes: int | None) -> None:
+    """None stands for an option's default."""
+    check_sizes(**{name: size for name, size in sizes.items() if size is not None})
+
+
 def count_heads(width: int, num_heads: int | None) -> int:
-    """By default, heads of 64 features where four or more fit exactly; otherwise 4, 2 or 1, as divides."""
-    check_sizes(num_heads=num_heads)
+    """By default, heads of 64 features where four or more fit exactly; else 4 or 2 of at least 8; else 1."""
+    check_optional_sizes(num_heads=num_heads)
     if num_heads is None:
         heads, spare = divmod(width, HEAD_SIZE)
-        return heads if heads >= FEWEST_HEADS and not spare else math.gcd(width, FEWEST_HEADS)
+        if heads >= FEWEST_HEADS and not spare:
+            return heads
+        return next((count for count in (4, 2) if not width % count and width >= count * SMALLEST_HEAD), 1)
     if width % num_heads:
         raise ValueError(
             f"num_heads must divide the {width} features that the heads share, got {num_heads}. "
             "Change either, or leave `num_heads` out."
         )
     return num_heads
+
+
+def count_centred_heads(width: int, num_heads: int | None) -> int:
+    """`count_heads`, for a layer that subtracts each head's mean from its output."""
+    heads = count_heads(width, num_heads)
+    if heads == width:
+        raise ValueError(
+            "This layer subtracts each head's mean, so a head of one feature gives only zeros; got "
+            f"hidden_size={width} and num_heads={heads}. Use fewer heads, or a wider layer and then a Linear."
+        )
+    return heads
 
 
 class Draws:

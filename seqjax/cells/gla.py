@@ -11,7 +11,7 @@ from jax.nn import log_sigmoid, silu
 from jax.typing import DTypeLike
 
 from seqjax.cells.compiling import jit_if_built_in
-from seqjax.cells.drawing import Draws, check_sizes, count_heads
+from seqjax.cells.drawing import Draws, check_optional_sizes, check_sizes, count_heads
 from seqjax.cells.matrix import Coefficients, MatrixCell
 from seqjax.cells.mixing import ProjectedMixer, join_heads, rms_norm, split_heads
 
@@ -60,7 +60,8 @@ class GLACell(ProjectedMixer, MatrixCell):
         precision: PrecisionLike = None,
     ) -> Self:
         """A new cell. By default a head's keys are half as wide as its values."""
-        check_sizes(input_size=input_size, hidden_size=hidden_size, key_size=key_size, rank=rank)
+        check_sizes(input_size=input_size, hidden_size=hidden_size, rank=rank)
+        check_optional_sizes(key_size=key_size)
         draw, heads = Draws(key, dtype), count_heads(hidden_size, num_heads)
         keys = heads * (key_size or max(hidden_size // heads // 2, 1))
         return cls(

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from seqjax.cells.base import like, scaled
 from seqjax.cells.compiling import jit_if_built_in
-from seqjax.cells.drawing import Draws, check_sizes
+from seqjax.cells.drawing import Draws, check_optional_sizes, check_sizes
 from seqjax.cells.linear import LinearCell
 from seqjax.cells.mixing import ConvMixer, ProjectedMixer
 
@@ -75,7 +75,8 @@ class MambaCell(ConvMixer, ProjectedMixer, LinearCell):
     ) -> Self:
         """A new cell, with rates 1 to `state_size`. By default `rank` is a sixteenth of `hidden_size`."""
         check_sizes(input_size=input_size, hidden_size=hidden_size, state_size=state_size)
-        check_sizes(expand=expand, conv_size=conv_size, rank=rank)
+        check_sizes(expand=expand, conv_size=conv_size)
+        check_optional_sizes(rank=rank)
         draw, channels = Draws(key, dtype), expand * hidden_size
         rank = rank or math.ceil(hidden_size / 16)
         return cls(

@@ -38,7 +38,7 @@ class Mamba2Cell(ConvMixer, ProjectedMixer, MatrixCell):
         >>> cell, x = Mamba2Cell.init(jax.random.key(0), 3, 4, state_size=5), jnp.ones((2, 3))
         >>> carry, y = cell(cell.initial_carry(x), x)
         >>> carry.state.shape, y.shape
-        ((2, 4, 5, 2), (2, 4))
+        ((2, 1, 5, 8), (2, 4))
     """
 
     time_step_weights: Array

@@ -11,7 +11,7 @@ from jax.nn import log_sigmoid, sigmoid
 from jax.typing import DTypeLike
 
 from seqjax.cells.compiling import jit_if_built_in
-from seqjax.cells.drawing import Draws, check_sizes, count_heads
+from seqjax.cells.drawing import Draws, check_optional_sizes, check_sizes, count_centred_heads
 from seqjax.cells.matrix import Coefficients, MatrixCell
 from seqjax.cells.mixing import ProjectedMixer, join_heads, layer_norm, split_heads
 
@@ -63,8 +63,9 @@ class MLSTMCell(ProjectedMixer, MatrixCell):
         precision: PrecisionLike = None,
     ) -> Self:
         """A new cell, with forget biases from 3 to 6. By default keys are half as wide as values."""
-        check_sizes(input_size=input_size, hidden_size=hidden_size, key_size=key_size)
-        draw, heads = Draws(key, dtype), count_heads(hidden_size, num_heads)
+        check_sizes(input_size=input_size, hidden_size=hidden_size)
+        check_optional_sizes(key_size=key_size)
+        draw, heads = Draws(key, dtype), count_centred_heads(hidden_size, num_heads)
         keys = heads * (key_size or max(hidden_size // heads // 2, 1))
         return cls(
             input_weights=draw.weights(input_size, 2 * keys + hidden_size),

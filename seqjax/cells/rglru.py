@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from seqjax.cells.base import like
 from seqjax.cells.compiling import jit_if_built_in
-from seqjax.cells.drawing import Draws, check_sizes, count_heads, inverse_softplus
+from seqjax.cells.drawing import Draws, check_optional_sizes, check_sizes, count_heads, inverse_softplus
 from seqjax.cells.linear import LinearCell
 from seqjax.cells.mixing import ConvMixer, Convolved, ProjectedMixer, join_heads, split_heads
 
@@ -61,8 +61,8 @@ class RGLRUCell(ConvMixer, ProjectedMixer, LinearCell):
         precision: PrecisionLike = None,
     ) -> Self:
         """A new cell, in which a is uniform from 0.9 to 0.999 at r = 1. By default h is as wide as y."""
-        check_sizes(input_size=input_size, hidden_size=hidden_size, state_size=state_size)
-        check_sizes(conv_size=conv_size)
+        check_sizes(input_size=input_size, hidden_size=hidden_size, conv_size=conv_size)
+        check_optional_sizes(state_size=state_size)
         draw, states = Draws(key, dtype), state_size or hidden_size
         heads = count_heads(states, num_heads)
         size, lecun = states // heads, 3**0.5

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from seqjax.cells.base import scaled
 from seqjax.cells.compiling import jit_if_built_in
-from seqjax.cells.drawing import Draws, check_sizes, count_heads
+from seqjax.cells.drawing import Draws, check_sizes, count_centred_heads
 from seqjax.cells.mixing import ConvMixer, join_heads, layer_norm, split_heads
 from seqjax.cells.window import WindowedState
 
@@ -79,7 +79,7 @@ class SLSTMCell(ConvMixer):
     ) -> Self:
         """A new cell. U is zero, and each head's forget biases fall from 5 to -7, by a power law."""
         check_sizes(input_size=input_size, hidden_size=hidden_size, conv_size=conv_size)
-        draw, heads = Draws(key, dtype), count_heads(hidden_size, num_heads)
+        draw, heads = Draws(key, dtype), count_centred_heads(hidden_size, num_heads)
         size = hidden_size // heads
         forget_bias = 5 - 12 * jnp.linspace(0, 1, size) ** 0.3
         return cls(
@@ -111,8 +111,10 @@ class SLSTMCell(ConvMixer):
         self, carry: WindowedState, x: Array, *, recurrent_mask: Array | None = None
     ) -> tuple[WindowedState, Array]:
         """One step: `x` is `[*batch, input_size]`. `recurrent_mask` scales h in the product with U."""
-        recent, (c, n, m, h) = carry
+        recent, state = self.split_carry(carry)
         recent, from_x = self.slide(recent, x)
+        self._check_state(state)
+        c, n, m, h = state
         from_h = self.affine_by_head(scaled(h, recurrent_mask), self.recurrent_weights, self.bias)
         i, f, z, o = jnp.split(from_x + from_h, 4, axis=-1)
         log_kept = jnp.where(n == 0, i, log_sigmoid(f) + m)  # an empty memory sets no scale
@@ -123,3 +125,11 @@ class SLSTMCell(ConvMixer):
         h = sigmoid(o) * c / jnp.maximum(n, 1)  # only zoneout or a learned carry makes n less than 1
         y = join_heads(layer_norm(h, self.norm_gain, NORM_EPSILON))
         return WindowedState(recent, SLSTMState(c, n, m, h)), y
+
+    def _check_state(self, state: SLSTMState) -> None:
+        shapes = [jnp.shape(part)[-2:] for part in jax.tree.leaves(state)]
+        if shapes != [self.norm_gain.shape] * len(SLSTMState._fields):
+            raise ValueError(
+                f"This SLSTMCell has a state of c, n, m and h, each of shape {self.norm_gain.shape}, but got "
+                f"shapes {shapes}. Start from `cell.initial_carry(x)`."
+            )

@@ -56,10 +56,19 @@ class Windowed:
         return WindowedState(recent, super().initial_carry(features))  # type: ignore[misc]
 
     def __call__(self, carry: Any, x: Any, *context: Any) -> tuple[Any, Any]:
-        recent, state = carry
+        recent, state = self.split_carry(carry)
         recent, features = self.slide(recent, x)
         state, y = super().__call__(state, features, *context)  # type: ignore[misc]
         return WindowedState(recent, state), y
+
+    def split_carry(self, carry: Any) -> WindowedState:
+        """`carry`, after a check that it is more than the state."""
+        if not isinstance(carry, tuple | list) or len(carry) != 2:
+            raise ValueError(
+                f"This {type(self).__name__} has a carry `WindowedState(recent, state)`, got a "
+                f"{type(carry).__name__}. To begin from h, pass `cell.initial_carry(x)._replace(state=h)`."
+            )
+        return WindowedState(*carry)
 
     def empty_window(self, x: Any) -> tuple[Array, ...]:
         """The recent inputs where a sequence starts."""

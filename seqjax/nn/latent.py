@@ -11,7 +11,7 @@ from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 
 from seqjax import baselines
-from seqjax.baselines.sequences import Sequences, known_values
+from seqjax.baselines.sequences import Sequences, as_vectors, known_values
 from seqjax.decode.tokens import check_count
 from seqjax.heads.masking import layout_of, one_if_class, widen, zero_padding
 from seqjax.heads.mixture import MIN_SCALE
@@ -54,7 +54,7 @@ class _LatentStates(Module, Generic[Belief]):
         return model.likeliest_path(inputs, **options)
 
     def _as_vectors(self, ys: ArrayLike) -> Array:
-        return widen(ys)
+        return as_vectors(ys)
 
     @abc.abstractmethod
     def _problem(
@@ -77,9 +77,9 @@ class HMM(_LatentStates[Array]):
         initial, transitions = widen(self.initial_logits[...]), widen(self.transition_logits[...])
         return baselines.HMM(jax.nn.log_softmax(initial), jax.nn.log_softmax(transitions))
 
-    @abc.abstractmethod
     def emissions(self, ys: Array) -> Array:
         """`log p(y | state)` of each feature: `[..., features]` to `[..., features, states]`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `emissions(ys)`, as GaussianHMM does.")
 
     def _problem(self, ys: ArrayLike, marks: Marks) -> tuple[baselines.HMM, Array, Sequences]:
         ys = self._as_vectors(ys)
@@ -129,7 +129,7 @@ class GaussianHMM(HMM):
         check_count("features", features)
         self.means = nnx.Param(jax.random.normal(rngs.params(), (states, features)))
         self.log_scales = nnx.Param(jnp.zeros((states, features)))
-        self.min_scale = min_scale
+        self.min_scale = _checked_floor(min_scale)
 
     def emissions(self, ys: Array) -> Array:
         means, log_scales = self.means[...].T, self.log_scales[...].T
@@ -165,7 +165,7 @@ class LinearGaussian(_LatentStates[baselines.Gaussians]):
         )
         self.observation_factor = nnx.Param(-jnp.eye(features))
         self.observation_bias = nnx.Param(jnp.zeros(features))
-        self.min_scale = min_scale
+        self.min_scale = _checked_floor(min_scale)
 
     @property
     def pure(self) -> baselines.LinearGaussian:
@@ -182,6 +182,14 @@ class LinearGaussian(_LatentStates[baselines.Gaussians]):
 
     def _problem(self, ys: ArrayLike, marks: Marks) -> tuple[baselines.LinearGaussian, ArrayLike, Sequences]:
         return self.pure, ys, marks
+
+
+def _checked_floor(min_scale: float) -> float:
+    if not min_scale >= 0:
+        raise ValueError(
+            f"min_scale must be at least 0, got {min_scale}. It is a floor under the deviations."
+        )
+    return min_scale
 
 
 def _known(ys: Array, marks: Marks) -> Array:

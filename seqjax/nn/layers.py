@@ -1,20 +1,24 @@
 """Stacks of the built-in cells as NNX modules."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from seqjax import cells
-from seqjax.cells.base import is_size
+from seqjax.cells.base import is_size, refuse_options
+from seqjax.cells.mixing import rms_norm
 from seqjax.cells.wrappers import innermost
 from seqjax.nn.methods import derived
 from seqjax.nn.parameters import read
 from seqjax.nn.recurrent import Recurrent
 from seqjax.sequence.merging import Merge, check_merge, merged_width
+
+NORM_EPSILON = 1e-6
 
 
 class _Stacked(Recurrent):
@@ -56,6 +60,7 @@ class _Stacked(Recurrent):
             for name in inspect.signature(Recurrent.__init__).parameters
             if name in options
         }
+        _refuse_unknown(options, self.cell_type.init)
         widths, forward, backward = [in_features], [], []
 
         def build(inputs: int, hidden: int) -> Any:
@@ -88,6 +93,13 @@ class _Stacked(Recurrent):
         """The width of every layer or, if they differ, that of each."""
         widths = tuple(innermost(read(layer)).hidden_size for layer in self.forward)
         return widths[0] if len(set(widths)) == 1 else widths
+
+
+def _refuse_unknown(options: dict[str, Any], init: Callable[..., Any]) -> None:
+    """An `init` that takes any keyword does this itself."""
+    parameters = inspect.signature(init).parameters
+    if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        refuse_options(options.keys() - parameters.keys())
 
 
 def _by_layer(hidden_features: int | Sequence[int], num_layers: int) -> tuple[int, ...]:
@@ -176,49 +188,63 @@ class LRU(_Stacked):
     cell_type = cells.LRUCell
 
 
-class SLSTM(_Stacked):
+@jax.jit
+def _at_unit_scale(ys: Array) -> Array:
+    return rms_norm(ys, jnp.ones(()), NORM_EPSILON)
+
+
+class _Mixers(_Stacked):
+    """Each layer but the first reads its input at a root mean square of one, as in the papers' blocks.
+
+    These layers multiply their input by gates of it, so through a bare stack it would shrink to zero.
+    """
+
+    _norm = staticmethod(_at_unit_scale)
+
+
+class SLSTM(_Mixers):
     """Layers of `seqjax.SLSTMCell`, built and called as `GRU` is."""
 
     cell_type = cells.SLSTMCell
 
 
-class MLSTM(_Stacked):
+class MLSTM(_Mixers):
     """Layers of `seqjax.MLSTMCell`, built and called as `GRU` is."""
 
     cell_type = cells.MLSTMCell
 
 
-class Mamba(_Stacked):
+class Mamba(_Mixers):
     """Layers of `seqjax.MambaCell`, built and called as `GRU` is."""
 
     cell_type = cells.MambaCell
 
 
-class Mamba2(_Stacked):
+class Mamba2(_Mixers):
     """Layers of `seqjax.Mamba2Cell`, built and called as `GRU` is."""
 
     cell_type = cells.Mamba2Cell
 
 
-class GLA(_Stacked):
+class GLA(_Mixers):
     """Layers of `seqjax.GLACell`, built and called as `GRU` is."""
 
     cell_type = cells.GLACell
 
 
-class GatedDeltaNet(_Stacked):
+class GatedDeltaNet(_Mixers):
     """Layers of `seqjax.GatedDeltaNetCell`, built and called as `GRU` is."""
 
     cell_type = cells.GatedDeltaNetCell
 
 
-class RWKV7(_Stacked):
+class RWKV7(_Mixers):
     """Layers of `seqjax.RWKV7Cell`, built and called as `GRU` is."""
 
     cell_type = cells.RWKV7Cell
 
 
-class RGLRU(_Stacked):
+class RGLRU(_Mixers):
     """Layers of `seqjax.RGLRUCell`, built and called as `GRU` is."""
 
     cell_type = cells.RGLRUCell

@@ -1,8 +1,8 @@
 """Any cells as an NNX module."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -22,7 +22,8 @@ from seqjax.sequence.types import Integers, PyTree, Step
 
 Carry = Sequence[PyTree]  # by layer
 Rates = tuple[tuple[str, Any], ...]
-StepSettings = tuple[bool, str | None, int | None]  # residual, implementation, batch_ndim
+Norm = Callable[[Array], Array] | None
+StepSettings = tuple[bool, Norm, str | None, int | None]  # residual, between, implementation, batch_ndim
 
 
 def check_rates(**rates: Any) -> Rates:
@@ -69,6 +70,8 @@ class Recurrent(Module):
         >>> model(jnp.ones((2, 5, 3)), lengths=[5, 2]).shape
         (2, 5, 4)
     """
+
+    _norm: ClassVar[Norm] = None  # of what each layer but the first reads
 
     def __init__(
         self,
@@ -163,7 +166,7 @@ class Recurrent(Module):
             start=start,
             context=context,
             merge=self.merge,
-            between=self.dropout,
+            between=self._between,
             residual=self.residual,
             noise=None if self.noise is None else self.noise(),
             lengths=lengths,
@@ -215,20 +218,25 @@ class Recurrent(Module):
         """
         layers = [*self.forward]
         structures = tuple(map(structure_of, layers))
-        settings = self.residual, requested(self.implementation), batch_ndim
+        settings = self.residual, type(self)._norm, requested(self.implementation), batch_ndim
         if not all(structures) or self.backward or listening.current():
             return _step(self.cells, carry, x, (reset, start, context), settings)
         leaves = list(map(leaves_of, layers))
         return _built_in_step(leaves, carry, x, (reset, start, context), structures, settings)
+
+    def _between(self, ys: PyTree) -> PyTree:
+        norm = type(self)._norm
+        ys = ys if norm is None else norm(ys)
+        return ys if self.dropout is None else self.dropout(ys)
 
 
 def _step(
     cells: Sequence[Layer], carry: Carry | None, x: PyTree, arrays: tuple[PyTree, ...], settings: StepSettings
 ) -> tuple[Carry, PyTree]:
     reset, start, context = arrays
-    residual, implementation, batch_ndim = settings
+    residual, norm, implementation, batch_ndim = settings
     options = {"residual": residual, "implementation": implementation, "batch_ndim": batch_ndim}
-    return stack_step(cells, carry, x, reset=reset, start=start, context=context, **options)
+    return stack_step(cells, carry, x, reset=reset, start=start, context=context, between=norm, **options)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

@@ -108,7 +108,7 @@ def _unmet_need(cell: Step, start: PyTree, x_types: Types, layout: Layout, optio
     if options.return_states or options.truncate is not None:
         return "forms a matrix state only between chunks of steps, so it takes no return_states or truncate"
     if layout.has_boundaries and (start is not None or not _starts_at_zero(cell, x_types)):
-        return "restarts a matrix state from zeros only, got a `start` or an `initial_carry` of other values"
+        return "restarts a matrix state from zeros only, so it takes no `start` and no other `initial_carry`"
     return None
 
 

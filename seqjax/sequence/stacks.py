@@ -109,7 +109,7 @@ def stack_step(
 
     Args:
         reset: `[*batch]`, or one flag for all rows. True where `x` is the first input of a new sequence.
-        **options: `start`, `residual`, `context`, `batch_ndim` and `implementation`.
+        **options: `start`, `between`, `residual`, `context`, `batch_ndim` and `implementation`.
 
     Example:
         >>> import jax, jax.numpy as jnp, seqjax
