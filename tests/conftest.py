@@ -23,6 +23,7 @@ EXAMPLES_OF_PEERS = {
     "seqjax.interop.torch_import.from_torch": ["torch"],
     "test_page[deployment]": ["jax2onnx"],
     "test_page[interop]": ["torch", "onnxruntime"],
+    "test_page[recipes]": ["equinox", "haiku"],
 }
 
 
