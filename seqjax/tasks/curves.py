@@ -1,12 +1,19 @@
 """Learning curves."""
 
 from collections.abc import Mapping
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from seqjax.train import History
 
 
-def draw_curves(histories: Mapping[str, History], file: BinaryIO) -> None:
+class Measures(NamedTuple):
+    """What a task's training loss and validation score are, in words for an axis."""
+
+    loss: str
+    score: str
+
+
+def draw_curves(histories: Mapping[str, History], measures: Measures, file: BinaryIO) -> None:
     """Write a PNG of each model's training loss and validation score, with a dot on the epoch it keeps."""
     from matplotlib.figure import Figure  # slow to import, and needed only at the end
 
@@ -16,8 +23,8 @@ def draw_curves(histories: Mapping[str, History], file: BinaryIO) -> None:
         epochs = range(1, len(history.loss) + 1)
         left.plot(epochs, history.loss, label=name)
         right.plot(epochs, history.validation, marker="o", markevery=[history.best_epoch])
-    for axes, label in ((left, "training loss"), (right, "validation score")):
-        axes.set(xlabel="epoch", ylabel=label)
+    for axes, title, label in ((left, "Training", measures.loss), (right, "Validation", measures.score)):
+        axes.set(title=title, xlabel="epoch", ylabel=label)
         axes.locator_params(axis="x", integer=True)
     left.legend()
     figure.savefig(file, format="png")

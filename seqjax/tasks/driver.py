@@ -8,6 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 import jax
 from flax import nnx
 
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.options import RunOptions, saved_model
 from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import note
@@ -50,6 +51,10 @@ class Task(abc.ABC, Generic[Options, Data, Model]):
     def use(self, model: Model, folder: Run) -> None:
         """Sample from the model, or apply it to the user's input."""
 
+    def measures(self, model: Model) -> Measures:
+        """What the learning curves show."""
+        return Measures("loss", "score")
+
     @classmethod
     def run(cls, options: Options) -> None:
         _check_no_input_is_an_output(options, cls.outputs)
@@ -63,7 +68,7 @@ class Task(abc.ABC, Generic[Options, Data, Model]):
             folder = Run(task.name, options, task.fingerprint(data))
             model = task.train(data, folder)
         task.use(model, folder)
-        folder.finish()
+        folder.finish(task.measures(model))
         if options.onnx is not None and jax.process_index() == 0:
             model.to_onnx(options.onnx)  # type: ignore[attr-defined]
             note(f"Exported to {options.onnx}")

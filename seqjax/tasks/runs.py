@@ -14,7 +14,7 @@ import jax
 
 import seqjax
 from seqjax.data import read_text, replacing
-from seqjax.tasks.curves import draw_curves
+from seqjax.tasks.curves import Measures, draw_curves
 from seqjax.tasks.options import RunOptions
 from seqjax.tasks.terminal import note
 from seqjax.train import Hosts
@@ -110,12 +110,12 @@ class Run:
         self._metrics |= metrics | {"seconds": round(time.perf_counter() - self._began, 1)}
         self._write(METRICS, self._metrics)
 
-    def finish(self) -> None:
+    def finish(self, measures: Measures) -> None:
         """Record the time taken, and draw the learning curves."""
         self.record()
         if self._histories:
             with replacing(self.path / CURVES) as file:
-                draw_curves(self._histories, file)
+                draw_curves(self._histories, measures, file)
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         with replacing(self.path / name) as file:

@@ -10,6 +10,7 @@ from seqjax.tasks.cloze.model import BLANK, Filler
 from seqjax.tasks.cloze.options import Options
 from seqjax.tasks.cloze.splits import Paragraphs, python_help, split
 from seqjax.tasks.cloze.training import WINDOW, accuracy, draw_holes, learn
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import note, show
@@ -43,6 +44,9 @@ class Cloze(Task[Options, Paragraphs, Filler]):
         show(*(f"  {name:<14} {result['test']:.1%}" for name, result in results.items()))
         show_examples(data.test, self.trained)
         return self.trained[chosen]
+
+    def measures(self, model: Filler) -> Measures:
+        return Measures("nats a masked character", "share of masked characters guessed")
 
     def use(self, model: Filler, folder: Run) -> None:
         """After training, both models fill in the sentence."""

@@ -6,6 +6,7 @@ from flax import nnx
 
 from seqjax.data import KEYS, write_midi
 from seqjax.extras import require
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.music.model import Composer, note_log_odds
 from seqjax.tasks.music.options import Options
@@ -56,6 +57,9 @@ class Music(Task[Options, Pieces, Composer]):
             show(f"  {cell:<5} {result['test']:6.3f}  ({result['parameters']:,} parameters)")
         self.opening = validation[0][:OPENING]
         return models[chosen]
+
+    def measures(self, model: Composer) -> Measures:
+        return Measures("nats a step", "nats a step")
 
     def use(self, model: Composer, folder: Run) -> None:
         roll = model.compose(self.opening, self.options.length, self.options.seed)

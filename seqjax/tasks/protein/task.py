@@ -4,6 +4,7 @@ from typing import Any
 
 from flax import nnx
 
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.options import credit
 from seqjax.tasks.protein.model import Predictor
@@ -55,6 +56,9 @@ class Structure(Task[Options, Folds, Predictor]):
         chosen = folder.choose(results)
         show_comparison(results, chosen)
         return models[chosen]
+
+    def measures(self, model: Predictor) -> Measures:
+        return Measures("nats a residue", "nats a residue")
 
     def use(self, model: Predictor, folder: Run) -> None:
         if self.labelled and self.options.model:  # training has scored its models already

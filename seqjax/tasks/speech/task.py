@@ -7,6 +7,7 @@ from pathlib import Path
 
 from seqjax.data import audio_files, read_audio, read_transcript, replacing
 from seqjax.extras import require
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.runs import Run
 from seqjax.tasks.sounds import fingerprint
@@ -49,6 +50,9 @@ class Speech(Task[Options, Utterances, Recognizer]):
             show(f"  {names.get(name, name.replace('_', ' ')):<22} {score:.2%}")
         show(f"model: {folder.path / 'model.npz'}")
         return recognizer
+
+    def measures(self, model: Recognizer) -> Measures:
+        return Measures("nats a recording", f"error rate, in {self.options.units}")
 
     def use(self, model: Recognizer, folder: Run) -> None:
         """Transcribe the user's files, and score those that have a transcript."""

@@ -3,6 +3,7 @@
 import hashlib
 
 from seqjax.data import Vocabulary, replacing
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.next_step import evaluate
 from seqjax.tasks.runs import Run
@@ -44,6 +45,9 @@ class Text(Task[Options, Texts, Writer]):
             show(f"  {kind:<7} {result['test']:.3f}  ({result['parameters']:,} parameters)  {windowed}")
         show("")
         return models[chosen]
+
+    def measures(self, model: Writer) -> Measures:
+        return Measures("nats a character", "nats a character")
 
     def use(self, model: Writer, folder: Run) -> None:
         options = self.options

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from seqjax.data import Pair, read_pairs, replacing, write_pairs
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import show, warn_if_seen
@@ -51,6 +52,9 @@ class Translate(Task[Options, Examples, Translator]):
         show(f"wrong in validation  {metrics['validation']:.2%}, without a beam")
         show(f"model                {folder.path / 'model.npz'}")
         return model
+
+    def measures(self, model: Translator) -> Measures:
+        return Measures("nats a token, with smoothed labels", "share of wrong tokens")
 
     def use(self, model: Translator, folder: Run) -> None:
         """Write each test source with its translation, and score those that had a target."""

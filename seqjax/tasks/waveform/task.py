@@ -3,6 +3,7 @@
 import jax
 
 from seqjax.data import Splits, write_audio
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.runs import Run
 from seqjax.tasks.sounds import fingerprint, fsdd
@@ -46,6 +47,9 @@ class Waveform(Task[Options, Splits, Synthesizer]):
         for name, result in (linear | results).items():
             show(f"  {name:<14} {result['validation']:>10.3f} {result['test']:>8.3f}")
         return models[chosen]
+
+    def measures(self, model: Synthesizer) -> Measures:
+        return Measures("nats a step", "nats a step")
 
     def use(self, model: Synthesizer, folder: Run) -> None:
         samples = model.sample(jax.random.key(self.options.seed), self.options.seconds)
