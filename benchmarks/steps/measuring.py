@@ -48,6 +48,8 @@ def _losses():
 def _row(suite, case, earlier, chunks):
     """XLA can crash or hang in jax-linear-attention's code, so a case is tried again with fewer `chunks`."""
     matrix_states.CHUNKS = chunks
+    if suite == "matrix_states" and case.startswith("rwkv7"):
+        ways.start_xla_with_spare_threads()
     module = MODULES[suite]
     always = ["lax.scan"] if suite == "steps" else []  # for its first call
     return ways.race(case, module.prepare(*module.cases()[case]), earlier, always)

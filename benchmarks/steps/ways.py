@@ -12,10 +12,12 @@ import numpy as np
 
 from benchmarks import timing
 from benchmarks.steps import MODES, OURS, contender
+from seqjax.engine.backends.cpu.host import thread_count
 
 REREAD_FLAGS = "--xla_flags_reset=true"  # XLA then reads XLA_FLAGS at each compilation, and not just once
 LOOP_BYTES = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold="
 XLA_DEFAULT_BYTES, ANY_BYTES = 1024, 10**9
+SPARE_THREADS = 8
 FAR_BEHIND = 2  # times the fastest peer's time
 LONG_REST = 0.25  # seconds: OpenBLAS's threads spin for so long after a solve, and would slow the next way
 
@@ -37,6 +39,14 @@ def whole_loops():
         yield
     finally:  # XLA would remember the option if it were merely left out
         os.environ["XLA_FLAGS"] = f"{flags} {LOOP_BYTES}{XLA_DEFAULT_BYTES}"
+
+
+def start_xla_with_spare_threads():
+    """For jax-linear-attention's RWKV-7, whose triangular solves hang if they take all XLA's threads."""
+    threads = thread_count()
+    os.environ["PJRT_NPROC"] = str(max(threads, SPARE_THREADS))
+    jax.devices()
+    os.environ["PJRT_NPROC"] = str(threads)  # for seqjax's kernel and the other peers
 
 
 def check_whole_loops():

@@ -71,8 +71,8 @@ def gradient_loops(loop: Loop) -> tuple[Loop, Loop]:
 
 def _outside(staged: route.Staged) -> list[str]:
     parts = staged.parts
-    moved = {"in a loop before": parts.counters, "before": parts.before, "after": parts.after}
-    names = {when: dict.fromkeys(eqn.primitive.name for eqn in part.eqns) for when, part in moved.items()}
+    moved = {"in a loop before": parts.counters.eqns, "before": parts.early_eqns, "after": parts.after.eqns}
+    names = {when: dict.fromkeys(eqn.primitive.name for eqn in eqns) for when, eqns in moved.items()}
     return [f"{when} the kernel, in plain JAX: {', '.join(its)}" for when, its in names.items() if its]
 
 
@@ -86,7 +86,7 @@ def _stages(staged: route.Staged) -> list[str]:
     sections = {
         "invariant": staged.invariant.eqns,
         "counters, outside the loop": parts.counters.eqns,
-        "before, outside the loop": parts.before.eqns,
+        "before, outside the loop": parts.early_eqns,
         **{phase.name.lower(): eqns for phase, eqns in by_phase(parts.loop).items()},
         "after, outside the loop": parts.after.eqns,
     }

@@ -17,6 +17,7 @@ from seqjax.engine.loop import complex_pairs
 from seqjax.engine.loop.batching import TRACK_AXES
 from seqjax.engine.loop.contract import KernelUse, Loop
 from seqjax.engine.loop.finalize import CUSTOM_CALLS
+from seqjax.engine.loop.large_states import without_projections
 from seqjax.engine.loop.normalise import normalise
 from seqjax.engine.loop.partition import Invariant, Partition, hoist, is_large_lookup, partition, spelled_out
 from seqjax.engine.loop.refusals import Unsupported, describe, refusal
@@ -85,7 +86,8 @@ def stage(code: Code, leaves: Leaves, platform: str | None) -> Staged:
         return is_served and not _is_control_flow(eqn) and not is_large_lookup(real, eqn)
 
     holds = equations.holds if kernel else lambda aval: True
-    return Staged(traced, invariant, normalised, real, partition(real, serves, holds))
+    parts = without_projections(real, serves, holds, equations.POINTWISE) if platform == "cpu" else None
+    return Staged(traced, invariant, normalised, real, parts or partition(real, serves, holds))
 
 
 _cached_stage = internals.cache(stage)

@@ -1,7 +1,7 @@
 """Cuts a finalized loop along an independent axis, such as its heads, and runs the parts as tracks."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from jax import Array
 
@@ -28,9 +28,13 @@ class Heads:
     repeated: float
 
 
-@internals.cache
-def find_heads(step: Step, replay: Step | None, pointwise: frozenset[str]) -> Heads | None:
-    """The class of the first axis of the largest carry, if that is independent."""
+def state_size(step: Step) -> int:
+    """The elements of the largest carry."""
+    return max((aval.size for aval in jaxprs.avals(step.inputs.carry)), default=0)
+
+
+def class_of_state(step: Step, replay: Step | None, pointwise: Container[str]) -> AxisClass | None:
+    """The class of the first axis of the largest carry, unless a carry is a sum over it."""
     steps = (step,) if replay is None else (step, replay)
     largest = max(step.inputs.carry, key=lambda var: jaxprs.avals([var])[0].size, default=None)
     long_axes = [i for i, size in enumerate(jaxprs.avals([largest])[0].shape) if size > 1] if largest else []
@@ -38,10 +42,18 @@ def find_heads(step: Step, replay: Step | None, pointwise: frozenset[str]) -> He
         return None
     same = [pair for each in steps for pair in zip(each.inputs.carry, each.outputs.carry, strict=True)]
     same += zip(step.inputs.xs, replay.outputs.ys if replay else [], strict=False)
-    eqns = flat(each.eqns for each in steps)
-    found = Classes(eqns, same, pointwise).of((largest, long_axes[0]))
-    if found is None or found.mixers or not found.sums.isdisjoint(jaxprs.variables(atom for _, atom in same)):
+    found = Classes(flat(each.eqns for each in steps), same, pointwise).of((largest, long_axes[0]))
+    return found if found and found.sums.isdisjoint(jaxprs.variables(atom for _, atom in same)) else None
+
+
+@internals.cache
+def find_heads(step: Step, replay: Step | None, pointwise: frozenset[str]) -> Heads | None:
+    """The class of the state, if that is independent."""
+    found = class_of_state(step, replay, pointwise)
+    if found is None or found.mixers:
         return None
+    steps = (step,) if replay is None else (step, replay)
+    eqns = flat(each.eqns for each in steps)
     repeated = [
         eqn for eqn in eqns if found.axes.keys().isdisjoint(jaxprs.variables([*eqn.invars, *eqn.outvars]))
     ]

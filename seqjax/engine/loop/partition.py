@@ -117,28 +117,39 @@ def is_large_lookup(step: Step, eqn: Equation) -> bool:
 
 
 class Partition(NamedTuple):
-    """A step in four parts, which share its variables. All but `loop` run as ordinary JAX.
+    """A step in parts, which share its variables. All but `loop` run as ordinary JAX.
 
     Attributes:
         counters: the part of the carry that no floating state affects, such as a chain of keys. Its ys are
             that carry before each step.
+        delays: carries whose next value waits for no carry but those of earlier delays, such as the window of
+            a convolution. The ys of each are those next values.
         before: its ys are further xs of the later parts.
         loop: what the primitive runs.
         after: its ys are the step's other ys.
     """
 
     counters: Step
+    delays: Sequence[Step]
     before: Step
     loop: Step
     after: Step
 
+    @property
+    def early_eqns(self) -> list[Equation]:
+        """What runs on all steps at once before the loop."""
+        return flat(part.eqns for part in [*self.delays, self.before])
 
-def partition(step: Step, serves: Callable[[Equation], bool], holds: Callable[[Aval], bool]) -> Partition:
+
+def partition(
+    step: Step, serves: Callable[[Equation], bool], holds: Callable[[Aval], bool], delays: bool = False
+) -> Partition:
     """Leaves in the loop only equations that a back end `serves`, but for those of the recurrence itself.
 
-    `holds` says which types its operands and results may have.
+    `holds` says which types its operands and results may have. Unless `delays` is set, those stay in it.
     """
     counters, step = _split_counters(step, serves, holds)
+    delayed, step = _split_delays(step) if delays else ([], step)
     groups = by_phase(step)
     unserved = jaxprs.made_by(eqn for eqn in step.eqns if not serves(eqn))
 
@@ -162,10 +173,26 @@ def partition(step: Step, serves: Callable[[Equation], bool], holds: Callable[[A
     from_loop = [var for var in read_after if var in inside]
     return Partition(
         counters,
+        delayed,
         part(step.eqns, [], [], Outputs([], precomputed, [])),
         part(loop_eqns, step.inputs.carry, precomputed, loop_outputs),
         part(after_eqns, [], from_loop, Outputs([], outer_ys, [])),
     )
+
+
+def _split_delays(step: Step) -> tuple[list[Step], Step]:
+    """The delays, and the rest, which reads them and their next values as xs."""
+    updates: dict[Var, Atom] = dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
+    waiting = jaxprs.dependents(step.eqns, updates)
+    ready = {var: new for var, new in updates.items() if waiting.isdisjoint(jaxprs.variables([new]))}
+    if not ready:
+        return [], step
+    delay = step.restricted(step.inputs._replace(carry=list(ready)), Outputs([], list(ready.values()), []))
+    computed = [var for var in jaxprs.variables(ready.values()) if var in step.makers]
+    kept = [var for var in updates if var not in ready]
+    inputs = step.inputs._replace(carry=kept, xs=[*step.inputs.xs, *ready, *computed])
+    later, rest = _split_delays(step.restricted(inputs, step.outputs._replace(carry=[updates[v] for v in kept])))
+    return [delay, *later], rest
 
 
 def _split_counters(

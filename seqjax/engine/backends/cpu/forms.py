@@ -16,7 +16,7 @@ from seqjax.engine.backends.cpu.program import Layout, Program, lower
 from seqjax.engine.ir.equations import POINTWISE
 from seqjax.engine.ir.nodes import Product
 from seqjax.engine.loop.contract import Loop
-from seqjax.engine.loop.heads import Heads, find_heads, one_part
+from seqjax.engine.loop.heads import Heads, find_heads, one_part, state_size
 from seqjax.engine.tracing.jaxprs import avals
 
 SMALLEST_PART = 1024  # elements of state, below which cutting it further only adds overhead
@@ -38,7 +38,7 @@ class Form(NamedTuple):
 def choose_form(loop: Loop, rows: int, steps: int) -> Form:
     """For a finalized loop. Raises `Unsupported` if there is none."""
     step, replay = loop.step, loop.replay and loop.replay.step
-    state = max((aval.size for aval in avals(step.inputs.carry)), default=0)
+    state = state_size(step)
     heads = find_heads(step, replay, POINTWISE) if state >= 2 * SMALLEST_PART else None
     parts = 1 if heads is None else _part_count(heads, state, rows * loop.tracks)
     if heads is not None and parts > 1:
