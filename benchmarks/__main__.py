@@ -19,6 +19,7 @@ LAYER_SUITES = (
     "drawn",
     "avx2",
     "options",
+    "short",
     "streaming",
     "first_call",
     "scaling",

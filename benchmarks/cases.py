@@ -145,6 +145,17 @@ def dense():
     return [Case(cell, *shape) for cell in STANDARD for shape in DENSE_SHAPES]
 
 
+def short():
+    """One short sequence through wide layers, as a deployed model meets them."""
+    shapes = [(3, 128, 256), (16, 256, 256), (30, 100, 200), (8, 300, 512), (24, 512, 650), (12, 80, 128)]
+    return [
+        Case(cell, 1, *shape, layers=1 + (index % 3 == 2), bidirectional=bidirectional)
+        for cell in STANDARD
+        for index, shape in enumerate(shapes)
+        for bidirectional in (False, True)
+    ]
+
+
 def unfused():
     return [Case(cell, *shape) for cell in CELLS if cell not in STANDARD for shape in DENSE_SHAPES[:3]]
 

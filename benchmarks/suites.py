@@ -72,6 +72,18 @@ def options():
     return rows
 
 
+def short():
+    rows, peers = [], contenders.installed(["onnxruntime"])
+    for problem in map(cases.make_problem, cases.short() if ON_CPU and peers else []):
+        jobs = {"seqjax": ours.served(problem), "jit": ours.job(problem, False)}
+        rows.append(
+            measure(
+                problem.case, False, jobs | {"onnxruntime": peers["onnxruntime"].jobs(problem, False)[""]}
+            )
+        )
+    return rows
+
+
 def scaling():
     usual = cases.Case("LSTM", 8, 256, 64, 128)
     larger = (
@@ -133,7 +145,7 @@ if __name__ == "__main__":
         "unfused": lambda: beside_peers(cases.unfused()),
         "drawn": lambda: beside_peers(cases.drawn(int(seed))),
         "streaming": streaming.measure,
-    } | {suite.__name__: suite for suite in (avx2, options, scaling, first_call, tagger)}
+    } | {suite.__name__: suite for suite in (avx2, options, short, scaling, first_call, tagger)}
     rows = suites[name]()
     Path(path).write_text(
         json.dumps({"machine": machine(), "seed": int(seed), "peak": peak_flops(), "rows": rows})

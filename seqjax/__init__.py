@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from seqjax.flow import gradient_flow, plot_gradient_flow
     from seqjax.fusion import fuse
     from seqjax.sequence import bidirectional, explain, pool, scan, stack, stack_step
+    from seqjax.serving import serve
     from seqjax.train import fit
 
 check_versions()
@@ -102,6 +103,7 @@ __all__ = [
     "plot_gradient_flow",
     "pool",
     "scan",
+    "serve",
     "stack",
     "stack_step",
     "testing",
@@ -115,7 +117,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"seqjax.{name}")
     if name in __all__:
-        for home in ("cells", "sequence", "attention", "fusion", "flow", "train"):
+        for home in ("cells", "sequence", "attention", "fusion", "flow", "serving", "train"):
             if hasattr(module := importlib.import_module(f"seqjax.{home}"), name):
                 return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'seqjax' has no attribute {name!r}")

@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "seqjax"
 LAYERS = [
-    *("__main__", "tasks", "interop", "train", "data", "nn", "baselines", "heads", "decode"),
+    *("__main__", "tasks", "interop", "train", "data", "serving", "nn", "baselines", "heads", "decode"),
     *("testing", "flow", "fusion", "attention", "sequence", "cells", "engine", "extras"),
 ]
 OPTIONAL = {"av", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime", "jax2onnx"}
@@ -39,7 +39,16 @@ def test_imports_point_down():
 
 
 ENGINE_LAYERS = [
-    *("reports", "route", "outside", "primitive", "backends.choice", "backends.pallas", "backends.cpu"),
+    *(
+        "reports",
+        "fixed_weights",
+        "route",
+        "outside",
+        "primitive",
+        "backends.choice",
+        "backends.pallas",
+        "backends.cpu",
+    ),
     *("backends.xla", "ir", "loop", "reference", "tracing", "internals"),
 ]
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import numpy as np
+
 import seqjax.nn
-from benchmarks.contenders.job import jax_job
+from benchmarks.contenders.job import Job, jax_job
 
 
 def model_of(problem, implementation=None, **cell_options):
@@ -16,6 +18,16 @@ def job(problem, training, **options):
     return jax_job(
         lambda model, x, **padding: model(x, **padding), model_of(problem, **options), problem, training
     )
+
+
+def served(problem):
+    """From NumPy to NumPy, as onnxruntime is timed."""
+    model = seqjax.serve(model_of(problem))
+
+    def run():
+        return [np.asarray(model(problem.x))]
+
+    return Job(run, run, lambda: None)
 
 
 def jobs(problem, training):

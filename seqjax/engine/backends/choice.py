@@ -93,11 +93,14 @@ def for_lowering(ctx: Any, platform: str | None, loop: Loop) -> Run:
     A derivative may also use an operation, or take room, that its function did not.
     """
     rows, steps, _ = ctx.avals_in[0].shape
-    is_empty = not rows * steps * loop.tracks
-    if platform is None or loop.kernel == "never" or internals.needs_portable_code(ctx) or is_empty:
+    if platform is None or internals.needs_portable_code(ctx):
         return xla.run
-    if (
-        platform == "cpu"
-    ):  # `choose` has weighed the kernel against `lax.scan`, which the portable loop trails
-        loop = dataclasses.replace(loop, kernel="always")
-    return KERNELS[platform].run if _why_not_the_kernel(loop, rows, steps, platform) is None else xla.run
+    return KERNELS[platform].run if runs_kernel(loop, rows, steps, platform) else xla.run
+
+
+def runs_kernel(loop: Loop, rows: int, steps: int, platform: str) -> bool:
+    """On a CPU, `choose` has weighed the kernel against `lax.scan`, which the portable loop trails."""
+    if loop.kernel == "never" or not rows * steps * loop.tracks:
+        return False
+    asked = dataclasses.replace(loop, kernel="always") if platform == "cpu" else loop
+    return _why_not_the_kernel(asked, rows, steps, platform) is None

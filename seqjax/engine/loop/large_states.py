@@ -14,6 +14,7 @@ from seqjax.engine.loop.work import is_heavy
 from seqjax.engine.tracing import jaxprs
 
 import os
+
 LARGE_STATE = int(os.environ.get("LS", 8192))  # elements
 
 

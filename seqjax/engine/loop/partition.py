@@ -191,7 +191,9 @@ def _split_delays(step: Step) -> tuple[list[Step], Step]:
     computed = [var for var in jaxprs.variables(ready.values()) if var in step.makers]
     kept = [var for var in updates if var not in ready]
     inputs = step.inputs._replace(carry=kept, xs=[*step.inputs.xs, *ready, *computed])
-    later, rest = _split_delays(step.restricted(inputs, step.outputs._replace(carry=[updates[v] for v in kept])))
+    later, rest = _split_delays(
+        step.restricted(inputs, step.outputs._replace(carry=[updates[v] for v in kept]))
+    )
     return [delay, *later], rest
 
 

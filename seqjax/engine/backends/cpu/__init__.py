@@ -9,6 +9,6 @@ codegen/     the kernel's code, written with llvm.py
 runtime/     the compiler, the entry point that XLA calls, and its threads
 """
 
-from seqjax.engine.backends.cpu.call import check, is_faster, listing, run, serves
+from seqjax.engine.backends.cpu.call import check, is_faster, listing, pack, packing_key, run, serves
 
-__all__ = ["check", "is_faster", "listing", "run", "serves"]
+__all__ = ["check", "is_faster", "listing", "pack", "packing_key", "run", "serves"]

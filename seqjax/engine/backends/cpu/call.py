@@ -1,6 +1,7 @@
 """The kernel as a JAX function: chooses its form, and puts operands and results in that."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from seqjax.engine.ir import equations
 from seqjax.engine.ir.nodes import padded
 from seqjax.engine.ir.printer import JobPrinter, indented
 from seqjax.engine.loop import batching, heads
-from seqjax.engine.loop.contract import Loop, run_replay_first
+from seqjax.engine.loop.contract import Loop, Run, run_replay_first
 from seqjax.engine.loop.finalize import final_operands, finalized
 from seqjax.engine.loop.step import Inputs, Outputs, flat, regroup
 from seqjax.engine.tracing.jaxprs import avals
@@ -56,15 +57,49 @@ def listing(loop: Loop, rows: int, steps: int) -> list[str]:
     return lines + [printer.total(index, total) for index, total in enumerate(program.main.totals)]
 
 
-def run(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+def run(loop: Loop, mask: Array, operands: Inputs[Array], packed: Array | None = None) -> Outputs[Array]:
+    """`packed` is what `pack` made of the shared operands."""
     if loop.replay is not None and not loop.replay.opposite:  # forward mode
         return run_replay_first(run, loop, mask, operands)
-    loop, operands = finalized(loop), final_operands(loop, operands)
-    form = forms.choose_form(loop, *mask.shape[:2])
+    form = forms.choose_form(finalized(loop), *mask.shape[:2])
 
     def call(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
-        return _call(form.program, loop, mask, operands)
+        return _call(form.program, loop, mask, operands, packed, may_skip_packing=packed is None)[0]
 
+    return _in_form(form, call, loop, mask, operands)
+
+
+def packing_key(loop: Loop, rows: int, steps: int) -> Hashable:
+    """Calls with equal keys pack their weights alike."""
+    return forms.choose_form(finalized(loop), rows, steps).program, host_target()
+
+
+def pack(loop: Loop, rows: int, steps: int, shared: Sequence[Array]) -> Array:
+    """The weights as a call of this size reads them. The kernel packs them, in a call with no real step."""
+    form = forms.choose_form(finalized(loop), rows, steps)
+
+    def packed_weights(shared: Sequence[Array]) -> Array:
+        found: list[Array] = []
+
+        def call(loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+            outputs, packed = _call(form.program, loop, mask, operands, None, may_skip_packing=False)
+            found.append(packed)
+            return outputs
+
+        def zeros(atoms: Sequence[Atom], *leading: int) -> list[Array]:
+            return [jnp.zeros((*leading, loop.tracks, *aval.shape), aval.dtype) for aval in avals(atoms)]
+
+        _, context, carry, xs = loop.inputs
+        operands = Inputs(shared, zeros(context, 1), zeros(carry, 1), zeros(xs, 1, 1))
+        _in_form(form, call, dataclasses.replace(loop, ragged=True), jnp.zeros((1, 1, 1), bool), operands)
+        return found[0]
+
+    with jax.debug_nans(False), jax.debug_infs(False):  # the padding of the panels is never written
+        return jax.jit(packed_weights)(shared)
+
+
+def _in_form(form: forms.Form, call: Run, loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+    loop, operands = finalized(loop), final_operands(loop, operands)
     if form.heads is None:
         return call(loop, mask, operands)
     return heads.run_as_tracks(call, form.heads, form.parts, loop, mask, operands)
@@ -75,9 +110,19 @@ def _compiled(program: Program, residuals: int, target: Target) -> str:
     return compiler.register(*kernel.emit(program, residuals, target), target)
 
 
-def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) -> Outputs[Array]:
+def _call(
+    program: Program,
+    loop: Loop,
+    mask: Array,
+    operands: Inputs[Array],
+    packed: Array | None,
+    may_skip_packing: bool,
+) -> tuple[Outputs[Array], Array]:
+    """The results, and the weights that the call packed."""
     memory, (rows, steps, _), tracks = Memory(program), mask.shape, loop.tracks
     division = settings.divide_work(program, memory, (rows, steps, tracks), loop.ragged, loop.time_major)
+    if not may_skip_packing:
+        division = division._replace(in_place=0, prepacked=int(packed is not None))
     tokens = (steps, rows) if loop.time_major else (rows, steps)
 
     def as_stored(by_token: Array) -> Array:
@@ -94,7 +139,7 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
         *(((rows, tracks * buffer.size), buffer.dtype) for buffer in program.main.carry),
         *(((*tokens, tracks * buffer.size), buffer.dtype) for buffer in program.ys),
         *(((division.parts, tracks, total.height, padded(total.width)), total.dtype) for total in totals),
-        ((tracks, memory.packed_size), np.float32),
+        ((tracks, memory.packed_size if packed is None else 0), np.float32),
         ((workspace_count(division, tracks), memory.regions(division, steps).end // 4), np.float32),
     ]
     # `jax_debug_nans` would trip over whatever the memory of unwritten residuals holds.
@@ -104,14 +149,17 @@ def _call(program: Program, loop: Loop, mask: Array, operands: Inputs[Array]) ->
     varying = internals.varying_axes([jax.typeof(mask)])
     order = _longest_first(mask) if loop.ragged else _neighbours_together(mask, division.parts)
     first = interrupts.interruptible(numbers, steps * tracks * costs.kernel_cycles(program, rows))
-    args = [internals.vary(a, varying) for a in (first, as_stored(mask), order, *flat(vectors))]
-    carry, ys, by_part = regroup(call(*args), loop.step.outputs)
+    panels = np.zeros((0, 0), np.float32) if packed is None else packed
+    args = [internals.vary(a, varying) for a in (first, as_stored(mask), order, panels, *flat(vectors))]
+    *found, newly_packed, _ = call(*args)
+    carry, ys, by_part = regroup(found, loop.step.outputs)
 
     sums = [
         batching.sum_over(parts, 0)[..., : total.width] for parts, total in zip(by_part, totals, strict=True)
     ]
     leading = [(rows, tracks), (rows, steps, tracks), (tracks,)]
-    return Outputs(*map(_restore_types, (carry, [*map(as_stored, ys)], sums), leading, loop.step.outputs))
+    groups = carry, [*map(as_stored, ys)], sums
+    return Outputs(*map(_restore_types, groups, leading, loop.step.outputs)), newly_packed
 
 
 def _longest_first(mask: Array) -> Array:

@@ -3,9 +3,12 @@
 import functools
 import os
 import platform
+from pathlib import Path
 from typing import NamedTuple
 
 from seqjax.engine.loop.refusals import Unsupported
+
+CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
 class Target(NamedTuple):
@@ -63,8 +66,17 @@ def host_target() -> Target:
 
 
 def thread_count() -> int:
-    """The size of XLA's thread pool: `PJRT_NPROC` or `NPROC` if set, else the cores that we may run on."""
+    """`PJRT_NPROC` or `NPROC`, which size XLA's thread pool; else the cores that we may keep busy."""
     for name in ("PJRT_NPROC", "NPROC"):
         if os.environ.get(name, "").isdigit():
             return max(int(os.environ[name]), 1)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, quota(CONTROL_GROUP) or cores)
+
+
+@functools.cache
+def quota(group: Path) -> int | None:
+    """How many cores' time a container grants, rounded up, under either version of Linux's control groups."""
+    files = [group / name for name in ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+    words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
+    return -(-int(words[0]) // int(words[1])) if words and words[0].isdigit() else None

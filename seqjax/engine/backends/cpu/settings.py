@@ -92,6 +92,7 @@ def divide_work(
         tile_rows=tile_rows,
         slots=min(slots, tile_rows * steps),
         in_place=int(steps <= 10 and rows * steps <= 128),
+        prepacked=0,
         ragged=int(ragged),
         time_major=int(time_major),
     )

@@ -45,8 +45,9 @@ def emit(program: Program, residuals: int, target: Target) -> Kernel:
     with module.function("prepare", *launch.TASK) as code:
         frame = Frame(program, *code.parameters)
         parts, members = frame.settings.parts, frame.settings.members
-        for weights in _weights(frame, memory).values():
-            packing.pack(weights, target, frame.member * parts + frame.part, parts * members)
+        with code.when(frame.settings.prepacked.equals(0)):
+            for weights in _weights(frame, memory).values():
+                packing.pack(weights, target, frame.member * parts + frame.part, parts * members)
         with code.when(frame.member.equals(0)):
             column_sharing.open_board(frame.workspace(), members)
     with module.function("run", *launch.TASK) as code:

@@ -2,8 +2,9 @@
 
 With B rows, T steps, G tracks, P parts a track and W workspaces:
 
-    operands   settings int32 [8 + G]: the fields of `Settings`, then each track's direction, 1 or -1
+    operands   settings int32 [9 + G]: the fields of `Settings`, then each track's direction, 1 or -1
                mask bool [B, T, G or 1];  order int32 [G or 1, B]: the rows from the longest to the shortest
+               packed weights float32 [G, n], from an earlier call, or else empty
                shared [G n];  context and carry [B, G n];  xs [B, T, (G or 1) n]
     results    carry [B, G n];  ys [B, T, G n];  totals [P, G, height, padded width]
                packed weights float32 [G, n];  workspaces float32 [W, n]
@@ -29,7 +30,7 @@ from seqjax.engine.ir.nodes import LINE, Buffer, Carry, External, Matrix, OuterS
 from seqjax.engine.loop.partition import Phase
 from seqjax.engine.loop.step import flat
 
-SETTINGS, MASK, ORDER, FIRST_INPUT = range(4)
+SETTINGS, MASK, ORDER, PACKED, FIRST_INPUT = range(5)
 SLACK_BYTES = 2 * LINE * 8  # a product, a fold or a total may read whole vectors past the end of a buffer
 Number = TypeVar("Number", int, Value)
 Key = TypeVar("Key")
@@ -44,6 +45,7 @@ class Settings(NamedTuple, Generic[Number]):
     tile_rows: Number  # how many rows of a part advance together
     slots: Number  # how many steps of those rows make a block
     in_place: Number  # 1 to read the weights without packing them
+    prepacked: Number  # 1 if the packed weights are an operand
     ragged: Number  # 1 if the mask must be read
     time_major: Number  # 1 or 0
 
@@ -222,8 +224,9 @@ class Frame:
         return array.data + (self.part * self.tracks + self.track) * array.dims[2] * array.dims[3]
 
     def packed(self) -> Value:
-        array = self._after_ys(len(self._program.main.totals))
-        return array.data + self.track * array.dims[1]
+        arrays = array_at(self._frame, "args", PACKED), self._after_ys(len(self._program.main.totals))
+        given, own = (array.data + self.track * array.dims[1] for array in arrays)
+        return self.settings.prepacked.differs(0).select(given, own)
 
     def workspaces(self) -> Array:
         return self._after_ys(len(self._program.main.totals) + 1)

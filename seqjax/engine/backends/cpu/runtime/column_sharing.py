@@ -9,6 +9,7 @@ import functools
 from typing import TypeVar
 
 from seqjax.engine.backends.cpu.llvm import BYTES, INT, Function, Module, Value
+from seqjax.engine.backends.cpu.runtime.waiting import wait_while
 
 Number = TypeVar("Number", int, Value)
 
@@ -17,7 +18,6 @@ PRODUCT = (BYTES, INT, *[INT] * 4, *["float*", INT, INT] * 3)
 LINE = 16  # words between the members' states, so that no two share a cache line or its neighbour
 PRODUCT_LINES = -(-len(PRODUCT) // LINE)  # the states come after these
 IDLE, OFFERED, TAKEN, DISMISSED = range(4)
-SPINS = 2000  # before a waiting thread lets others run
 
 
 def board_bytes(members: Number) -> Number:
@@ -84,15 +84,9 @@ def _take_if_offered(code: Function, board: Value, member: Value, members: Value
 
 
 def _wait_while(state: Value, value: int) -> Value:
-    """Returns the state that ended the wait."""
-    code = state.code
-    seen, spins = code.variable(state.load_atomic()), code.variable(0)
-    with code.while_(lambda: seen.get().equals(value)):
-        spins.add(1)
-        with code.when(spins.get() > SPINS):
-            code.call("i32", "sched_yield")
-        seen.set(state.load_atomic())
-    return seen.get()
+    """Returns the state after the wait."""
+    wait_while(state.code, lambda: state.load_atomic().equals(value))
+    return state.load_atomic()
 
 
 def _word(board: Value, index: int | Value, kind: str = INT) -> Value:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from seqjax.engine.backends.cpu.llvm import BYTES, INT, Function, Module, Value
+from seqjax.engine.backends.cpu.runtime.waiting import wait_while
 
 # Byte offsets in XLA's stable C interface, `xla/ffi/api/c_api.h`. A test checks them against that header.
 OFFSETS = {
@@ -102,9 +103,7 @@ def launcher() -> str:
 
 def _wait(job: Value, finished: Value) -> None:
     """Waits only ever for tasks that a running thread has taken, so a busy pool cannot deadlock."""
-    code = job.code
-    with code.while_(lambda: (job + FINISHED).load_atomic() < finished):
-        code.call("i32", "sched_yield")
+    wait_while(job.code, lambda: (job + FINISHED).load_atomic() < finished)
 
 
 def _work(code: Function, job: Value) -> None:
