@@ -34,7 +34,7 @@ from support import assert_close
 
 from seqjax.engine.backends import xla
 from seqjax.engine.backends.cpu import forms, host, program, settings
-from seqjax.engine.loop import derivatives
+from seqjax.engine.loop import derivatives, fission
 
 CHOICES = random_steps.Choices(
     rows=[*range(1, 14), *range(1, 14), 23, 37, 47, 48, 49, 64, 97, 131],
@@ -60,10 +60,16 @@ OVERRIDES = [
         {(settings, name): 1 for name in ("CYCLES_FOR_A_THREAD", "CACHED_WEIGHTS", "WEIGHTS_FOR_A_MEMBER")},
     ],
     [{}, {(settings, "SECOND_CACHE_BYTES"): 1, (settings, "FEWEST_REPLAYED_STEPS"): 2}],
+    [{}, {(settings, "ROWS_FOR_A_PART"): 1, (settings, "STEPS_FOR_A_PART"): 1}],
     [{}, {(program, "SMALLEST_MATRIX"): 1}],
     [{}, {(forms, "SMALLEST_PART"): 1, (forms, "LARGEST_PART"): 1, (forms, "MOST_REPEATED_WORK"): 99}],
     [{}, *({(forms, "is_quicker_in_lanes"): lambda *_, it=it: it} for it in (False, False, True))],
     [{}, {(derivatives, "repays_replay"): lambda *_: True}],
+    [
+        {},
+        {},
+        {(fission, "LARGE_STATE"): 1, (fission, "MANY_WEIGHTS"): 0, (fission, "repays_splitting"): bool},
+    ],
 ]
 DEFAULTS = {place: getattr(*place) for group in OVERRIDES for override in group for place in override}
 # For a precision of products: the tolerance, and the significant bits at which the oracle must be stable.

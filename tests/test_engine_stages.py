@@ -71,7 +71,7 @@ def test_a_key_leaves_the_loop_unless_the_state_affects_it(follows_the_state, co
 
 def saved(step, carry, x):
     """What makes each value that the gradient stores, and whether it replays instead."""
-    loop = route.loop_of(staged(step, carry, x), "always")
+    loop = route.loops_of(staged(step, carry, x), "always")[0]
     forward, backward = reports.gradient_loops(loop)
     residuals = forward.step.outputs.ys[len(loop.step.outputs.ys) :]
     makers = [

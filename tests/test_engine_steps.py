@@ -230,11 +230,11 @@ def test_new_weights_and_python_scalars_compile_nothing(wrap, compilations):
 
 
 def test_clear_caches_frees_the_traced_steps(monkeypatch):
-    steps, loop_of = [], route.loop_of
+    steps, loops_of = [], route.loops_of
     monkeypatch.setattr(
         route,
-        "loop_of",
-        lambda staged, *a, **k: steps.append(weakref.ref(staged.parts.loop)) or loop_of(staged, *a, **k),
+        "loops_of",
+        lambda staged, *a, **k: steps.append(weakref.ref(staged.parts.loop)) or loops_of(staged, *a, **k),
     )
     jax.grad(lambda h: seqjax.scan(lambda h, x: (jnp.cos(h) * x, None), h, jnp.ones(7))[0])(1.0)
     jax.clear_caches()

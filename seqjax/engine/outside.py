@@ -1,6 +1,5 @@
 """Runs the parts of a step that the partition has moved out of the loop, as ordinary JAX on all steps."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -28,11 +27,9 @@ class Track:
     ) -> None:
         self.step, self.parts, self._mask, self._real = step, parts, mask, real
         self._values: dict[Var, Array] = dict(zip(flat(step.inputs), flat(operands), strict=True))
-        self.counted: dict[Var, Array] = {}  # the final value of each counter and delay
+        self.counted: dict[Var, Array] = {}  # the final value of each counter
         if parts.counters.inputs.carry:
             self._count(parts.counters, reverse)
-        for delay in parts.delays:
-            self._delay(delay, reverse)
         self._values.update(zip(parts.before.outputs.ys, self._at_all_steps(parts.before), strict=True))
 
     def _operands(self, part: Step) -> Inputs[Array]:
@@ -59,18 +56,6 @@ class Track:
         finals, values = reference.scan(closure, carry, (self._real, xs), self._mask, context, reverse)
         self.counted.update(zip(counters.inputs.carry, finals, strict=True))
         self._values.update(zip(counters.inputs.carry, values, strict=True))
-
-    def _delay(self, delay: Step, reverse: bool) -> None:
-        def in_order_of_travel(a: Array) -> Array:
-            return jnp.flip(a, 1) if reverse else a
-
-        mask = None if self._mask is None else in_order_of_travel(self._mask)
-        updates = self._at_all_steps(dataclasses.replace(delay, inputs=delay.inputs._replace(carry=[])))
-        for var, new, values in zip(delay.inputs.carry, delay.outputs.ys, updates, strict=True):
-            held = reference.held(self._values[var], in_order_of_travel(values), mask)
-            self.counted[var], self._values[var] = held[:, -1], in_order_of_travel(held[:, :-1])
-            if isinstance(new, Var) and new in delay.makers:
-                self._values[new] = values
 
     def _flag_type(self) -> object:
         return internals.without_axes(jax.typeof(self._real), 2)

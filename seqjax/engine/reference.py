@@ -93,16 +93,6 @@ def at_real_steps(fun: Closure, real: Array | None, *args: PyTree) -> PyTree:
     return jax.tree.map(lambda a: a.reshape(*real.shape, *a.shape[1:]), results)
 
 
-def held(first: Array, values: Array, real: Array | None) -> Array:
-    """`[rows, 1 + time, ...]`: `first`, and then after each step the value at the latest real one."""
-    values = jnp.concatenate([first[:, None], values], axis=1)
-    if real is None:
-        return values
-    counts = jnp.pad(real, [(0, 0), (1, 0)])
-    latest = jax.lax.cummax(jnp.where(counts, jnp.arange(counts.shape[1])[None], 0), axis=1)
-    return jax.vmap(lambda row, indices: row.at[indices].get(indices_are_sorted=True))(values, latest)
-
-
 def _on_real_rows(fun: Closure, has_sample: Array, samples: tuple[PyTree, ...]) -> Callable[..., PyTree]:
     """Maps `fun` over rows, as `(is_real, *args) -> results`. The other rows' results are to be discarded.
 

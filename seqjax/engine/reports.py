@@ -1,6 +1,7 @@
 """What `explain` says beyond the choice: how the gradient runs, and the step at each stage of the route."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from seqjax.engine import route
 from seqjax.engine.backends import choice
@@ -35,24 +36,28 @@ def report(
     if not is_fused:
         return [f"gradient: {chosen.implementation}", *_stages(staged)]
 
-    loop, back_end = route.loop_of(staged, kernel), choice.KERNELS[platform]
+    loops, back_end = route.loops_of(staged, kernel), choice.KERNELS[platform]
     lines = _outside(staged)
-    listings = [*_stages(staged), "kernel:", *indented(back_end.listing(loop, *shape))] if stages else []
+    lines += [f"in {len(loops)} kernels, as the large state has one to itself"] if len(loops) > 1 else []
+
+    def listed(title: str, loops: Iterable[Loop]) -> list[str]:
+        return flat([title, *indented(back_end.listing(loop, *shape))] for loop in loops) if stages else []
+
+    listings = [*(_stages(staged) if stages else []), *listed("kernel:", loops)]
     try:
-        forward, backward = gradient_loops(loop)
+        forwards, backwards = zip(*map(gradient_loops, loops), strict=True)
     except Exception as error:  # a custom rule may raise anything to forbid differentiation
         return [*lines, f"gradient: none, as taking it raises {error!r}", *listings]
     try:
-        back_end.check(forward, *shape)
-        back_end.check(backward, *shape)
+        for loop in [*forwards, *backwards]:
+            back_end.check(loop, *shape)
     except Unsupported as why:
         return [*lines, f"gradient: xla: {why}", *listings]
-    saved = byte_count(forward.step.outputs.ys[len(loop.step.outputs.ys) :])
-    memory = (
-        "redoing the forward pass block by block" if backward.replay else f"saving {saved:,} bytes a step"
-    )
-    listings += ["gradient's kernel:", *indented(back_end.listing(backward, *shape))] if stages else []
-    return [*lines, f"gradient: fused, {memory}", *listings]
+    pairs = zip(forwards, loops, strict=True)
+    saved = sum(byte_count(forward.step.outputs.ys[len(loop.step.outputs.ys) :]) for forward, loop in pairs)
+    replays = any(loop.replay for loop in backwards)
+    memory = "redoing the forward pass block by block" if replays else f"saving {saved:,} bytes a step"
+    return [*lines, f"gradient: fused, {memory}", *listings, *listed("gradient's kernel:", backwards[::-1])]
 
 
 def gradient_loops(loop: Loop) -> tuple[Loop, Loop]:
@@ -71,8 +76,8 @@ def gradient_loops(loop: Loop) -> tuple[Loop, Loop]:
 
 def _outside(staged: route.Staged) -> list[str]:
     parts = staged.parts
-    moved = {"in a loop before": parts.counters.eqns, "before": parts.early_eqns, "after": parts.after.eqns}
-    names = {when: dict.fromkeys(eqn.primitive.name for eqn in eqns) for when, eqns in moved.items()}
+    moved = {"in a loop before": parts.counters, "before": parts.before, "after": parts.after}
+    names = {when: dict.fromkeys(eqn.primitive.name for eqn in part.eqns) for when, part in moved.items()}
     return [f"{when} the kernel, in plain JAX: {', '.join(its)}" for when, its in names.items() if its]
 
 
@@ -86,7 +91,7 @@ def _stages(staged: route.Staged) -> list[str]:
     sections = {
         "invariant": staged.invariant.eqns,
         "counters, outside the loop": parts.counters.eqns,
-        "before, outside the loop": parts.early_eqns,
+        "before, outside the loop": parts.before.eqns,
         **{phase.name.lower(): eqns for phase, eqns in by_phase(parts.loop).items()},
         "after, outside the loop": parts.after.eqns,
     }

@@ -13,11 +13,11 @@ from seqjax.engine.backends import choice
 from seqjax.engine.backends.choice import Choice
 from seqjax.engine.internals import Equation
 from seqjax.engine.ir import equations
-from seqjax.engine.loop import complex_pairs
+from seqjax.engine.loop import complex_pairs, fission
 from seqjax.engine.loop.batching import TRACK_AXES
 from seqjax.engine.loop.contract import KernelUse, Loop
 from seqjax.engine.loop.finalize import CUSTOM_CALLS
-from seqjax.engine.loop.large_states import without_projections
+from seqjax.engine.loop.heads import state_size
 from seqjax.engine.loop.normalise import normalise
 from seqjax.engine.loop.partition import Invariant, Partition, hoist, is_large_lookup, partition, spelled_out
 from seqjax.engine.loop.refusals import Unsupported, describe, refusal
@@ -36,6 +36,7 @@ class Staged(NamedTuple):
         invariant: from its shared operands to those of `normalised`.
         normalised: the rest, as a straight line.
         real: that with its complex values split.
+        loops: the steps that the loop of the `parts` runs as, one loop after another. Mostly there is one.
     """
 
     traced: Step
@@ -43,6 +44,7 @@ class Staged(NamedTuple):
     normalised: Step
     real: Step
     parts: Partition
+    loops: Sequence[Step]
 
 
 class Leaves(NamedTuple):
@@ -86,8 +88,9 @@ def stage(code: Code, leaves: Leaves, platform: str | None) -> Staged:
         return is_served and not _is_control_flow(eqn) and not is_large_lookup(real, eqn)
 
     holds = equations.holds if kernel else lambda aval: True
-    parts = without_projections(real, serves, holds, equations.POINTWISE) if platform == "cpu" else None
-    return Staged(traced, invariant, normalised, real, parts or partition(real, serves, holds))
+    parts = partition(real, serves, holds)
+    loops = fission.split(parts.loop, equations.POINTWISE) if platform == "cpu" else [parts.loop]
+    return Staged(traced, invariant, normalised, real, parts, loops)
 
 
 _cached_stage = internals.cache(stage)
@@ -114,10 +117,12 @@ def _platform(kernel: KernelUse) -> str | None:
     return None if kernel == "never" else choice.default_platform()
 
 
-def loop_of(
+def loops_of(
     staged: Staged, kernel: KernelUse, reverse: tuple[bool, ...] = (False,), ragged: bool = False
-) -> Loop:
-    return Loop(staged.parts.loop, reverse, ragged, kernel, may_replay=_platform(kernel) == "cpu")
+) -> list[Loop]:
+    return [
+        Loop(step, reverse, ragged, kernel, may_replay=_platform(kernel) == "cpu") for step in staged.loops
+    ]
 
 
 def has_ordinary_arrays(tree: PyTree) -> bool:
@@ -148,7 +153,10 @@ def decide(staged: Staged, shape: tuple[int, int], kernel: KernelUse) -> Choice:
         _check(staged)
     except Unsupported as why:
         return Choice("scan", str(why))
-    return choice.choose(loop_of(staged, kernel), *shape, choice.default_platform())
+    *others, main = sorted(loops_of(staged, kernel), key=lambda loop: state_size(loop.step))
+    asked = [main, *(dataclasses.replace(loop, kernel="always") for loop in others)]
+    choices = [choice.choose(loop, *shape, choice.default_platform()) for loop in asked]
+    return next((each for each in choices if each.implementation != "fused"), choices[0])
 
 
 def choose(
@@ -212,12 +220,11 @@ def scan(
         split = Inputs(*map(complex_pairs.split, operands))
         tracks.append(outside.Track(staged.real, staged.parts, split, mask, real, backward))
 
-    loop = dataclasses.replace(loop_of(staged, kernel, reverse, mask is not None), time_major=time_major)
+    loops = loops_of(staged, kernel, reverse, mask is not None)
+    loops = [dataclasses.replace(loop, time_major=time_major) for loop in loops]
     by_track = zip(*(track.operands_of_loop() for track in tracks), strict=True)
     operands = Inputs(*map(_side_by_side, Inputs._fields, by_track))
-    results = (
-        primitive.run(loop, real[..., None], operands) if flat(loop.step.outputs) else Outputs([], [], [])
-    )
+    results = fission.run_in_turn(primitive.run, staged.parts.loop, loops, real[..., None], operands)
     outputs = outside.finish(tracks, results)
     joined = map(complex_pairs.join, outputs, types_of(staged.normalised.outputs))
     return steps[0].code.out_tree.unflatten(flat(joined))

@@ -117,39 +117,28 @@ def is_large_lookup(step: Step, eqn: Equation) -> bool:
 
 
 class Partition(NamedTuple):
-    """A step in parts, which share its variables. All but `loop` run as ordinary JAX.
+    """A step in four parts, which share its variables. All but `loop` run as ordinary JAX.
 
     Attributes:
         counters: the part of the carry that no floating state affects, such as a chain of keys. Its ys are
             that carry before each step.
-        delays: carries whose next value waits for no carry but those of earlier delays, such as the window of
-            a convolution. The ys of each are those next values.
         before: its ys are further xs of the later parts.
         loop: what the primitive runs.
         after: its ys are the step's other ys.
     """
 
     counters: Step
-    delays: Sequence[Step]
     before: Step
     loop: Step
     after: Step
 
-    @property
-    def early_eqns(self) -> list[Equation]:
-        """What runs on all steps at once before the loop."""
-        return flat(part.eqns for part in [*self.delays, self.before])
 
-
-def partition(
-    step: Step, serves: Callable[[Equation], bool], holds: Callable[[Aval], bool], delays: bool = False
-) -> Partition:
+def partition(step: Step, serves: Callable[[Equation], bool], holds: Callable[[Aval], bool]) -> Partition:
     """Leaves in the loop only equations that a back end `serves`, but for those of the recurrence itself.
 
-    `holds` says which types its operands and results may have. Unless `delays` is set, those stay in it.
+    `holds` says which types its operands and results may have.
     """
     counters, step = _split_counters(step, serves, holds)
-    delayed, step = _split_delays(step) if delays else ([], step)
     groups = by_phase(step)
     unserved = jaxprs.made_by(eqn for eqn in step.eqns if not serves(eqn))
 
@@ -173,51 +162,41 @@ def partition(
     from_loop = [var for var in read_after if var in inside]
     return Partition(
         counters,
-        delayed,
         part(step.eqns, [], [], Outputs([], precomputed, [])),
         part(loop_eqns, step.inputs.carry, precomputed, loop_outputs),
         part(after_eqns, [], from_loop, Outputs([], outer_ys, [])),
     )
 
 
-def _split_delays(step: Step) -> tuple[list[Step], Step]:
-    """The delays, and the rest, which reads them and their next values as xs."""
-    updates: dict[Var, Atom] = dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
-    waiting = jaxprs.dependents(step.eqns, updates)
-    ready = {var: new for var, new in updates.items() if waiting.isdisjoint(jaxprs.variables([new]))}
-    if not ready:
-        return [], step
-    delay = step.restricted(step.inputs._replace(carry=list(ready)), Outputs([], list(ready.values()), []))
-    computed = [var for var in jaxprs.variables(ready.values()) if var in step.makers]
-    kept = [var for var in updates if var not in ready]
-    inputs = step.inputs._replace(carry=kept, xs=[*step.inputs.xs, *ready, *computed])
-    later, rest = _split_delays(
-        step.restricted(inputs, step.outputs._replace(carry=[updates[v] for v in kept]))
-    )
-    return [delay, *later], rest
-
-
 def _split_counters(
     step: Step, serves: Callable[[Equation], bool], holds: Callable[[Aval], bool]
 ) -> tuple[Step, Step]:
     """The counters, and the rest, which reads them as xs. If all that they alone decide is served, none."""
-    updates: dict[Var, Atom] = dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
-    state = {var for var in updates if jnp.issubdtype(var.aval.dtype, jnp.inexact)}  # type: ignore[attr-defined]
-    while True:
-        affected = jaxprs.dependents(step.eqns, state)
-        reached = {var for var, new in updates.items() if not affected.isdisjoint(jaxprs.variables([new]))}
-        if reached <= state:
-            break
-        state |= reached
-
-    counting = [var for var in updates if var not in state]
+    state = [var for var in step.inputs.carry if jnp.issubdtype(var.aval.dtype, jnp.inexact)]  # type: ignore[attr-defined]
+    counting = unaffected_carry(step, state)
+    affected = jaxprs.dependents(step.eqns, set(step.inputs.carry) - set(counting))
     waits = jaxprs.dependents(step.eqns, counting) - affected
     is_served = all(serves(eqn) for eqn in step.eqns if not waits.isdisjoint(eqn.outvars))
-    if is_served and all(holds(var.aval) for var in counting):
-        counting = []
-    kept = [var for var in updates if var not in counting]
-    counters = step.restricted(
-        step.inputs._replace(carry=counting), Outputs([updates[var] for var in counting], counting, [])
+    return split_carry(step, [] if is_served and all(holds(var.aval) for var in counting) else counting)
+
+
+def unaffected_carry(step: Step, seeds: Iterable[Var]) -> list[Var]:
+    """The part of the carry that the `seeds` among it never reach."""
+    updates, state = list(zip(step.inputs.carry, step.outputs.carry, strict=True)), set(seeds)
+    while True:
+        affected = jaxprs.dependents(step.eqns, state)
+        reached = {var for var, new in updates if not affected.isdisjoint(jaxprs.variables([new]))}
+        if reached <= state:
+            return [var for var in step.inputs.carry if var not in state]
+        state |= reached
+
+
+def split_carry(step: Step, leading: Sequence[Var]) -> tuple[Step, Step]:
+    """A step that advances an unaffected part of the carry and gives it as ys, and the rest, which reads it."""
+    updates: dict[Var, Atom] = dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
+    kept = [var for var in updates if var not in leading]
+    first = step.restricted(
+        step.inputs._replace(carry=leading), Outputs([updates[var] for var in leading], leading, [])
     )
-    inputs = Inputs(step.inputs.shared, step.inputs.context, kept, [*step.inputs.xs, *counting])
-    return counters, step.restricted(inputs, step.outputs._replace(carry=[updates[var] for var in kept]))
+    inputs = Inputs(step.inputs.shared, step.inputs.context, kept, [*step.inputs.xs, *leading])
+    return first, step.restricted(inputs, step.outputs._replace(carry=[updates[var] for var in kept]))

@@ -17,6 +17,8 @@ MOST_SLOTS = 128  # of a block with matrix products
 STEPS_FOR_A_SLOT = 8  # of the whole call, for each slot that more than two threads hold in all
 SMALL_TOTALS_BYTES = 16 * 1024  # which cost a part less than the rest of its workspace
 PARTS_FOR_A_THREAD = 4  # where parts are cheap, so that a thread that is held up can leave some to the others
+ROWS_FOR_A_PART = 12  # of a further part with weights; twice as many if those leave the cache
+STEPS_FOR_A_PART = 2048  # of a further part with totals, which must be zeroed and summed
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -42,14 +44,21 @@ def _affordable_parts(program: Program, memory: Memory, tokens: int) -> int:
     return max(2, streamed // (2 * (totals + MOST_SLOTS * memory.slot_bytes)))
 
 
+def _parts_for_a_thread(program: Program, rows: int, steps: int, fewest_rows: int) -> int:
+    """Into how many parts one thread's rows can be cut, with products that stay as efficient."""
+    affordable = rows * steps // STEPS_FOR_A_PART if program.main.totals else rows
+    return max(1, min(rows // fewest_rows, affordable, PARTS_FOR_A_THREAD))
+
+
 def divide_work(
     program: Program, memory: Memory, shape: tuple[int, int, int], ragged: bool, time_major: bool = False
 ) -> Settings[int]:
     """For a call of this `shape`: its rows, steps and tracks."""
     (rows, steps, tracks), layout, weights = shape, program.layout, recurrent_weights(program)
-    threads = useful_threads(program, rows, steps, tracks)
+    caches = min(_ceil_div(tracks * memory.packed_size, CACHED_WEIGHTS), thread_count())
+    threads = max(useful_threads(program, rows, steps, tracks), caches)
     most_parts = _affordable_parts(program, memory, rows * steps)
-    threads_a_track, members = min(_ceil_div(threads, tracks), most_parts), 1
+    threads_a_track = min(_ceil_div(threads, tracks), most_parts)
     if layout.interleaved:
         most_rows = layout.lanes
     elif weights:
@@ -64,8 +73,10 @@ def divide_work(
 
     if sum(weights) >= CACHED_WEIGHTS:
         parts = max(1, min(threads_a_track, rows // STREAMING_ROWS))
+        parts *= _parts_for_a_thread(program, rows // parts, steps, 2 * ROWS_FOR_A_PART) if threads > 1 else 1
     elif memory.packed_size or threads == 1:
         parts = min(threads_a_track, rows)
+        parts *= _parts_for_a_thread(program, rows // parts, steps, ROWS_FOR_A_PART) if threads > 1 else 1
     else:
         fewest = threads if rows >= threads else threads_a_track  # threads on one row would share cache lines
         tiles = _ceil_div(rows, most_rows)
@@ -73,8 +84,8 @@ def divide_work(
             fewest * max(min(tiles // fewest, PARTS_FOR_A_THREAD), 1), tiles if layout.interleaved else rows
         )
     parts = min(parts, most_parts)
-    if sum(weights) >= CACHED_WEIGHTS or (weights and parts == most_parts):
-        members = max(1, min(threads // (tracks * parts), min(weights) // WEIGHTS_FOR_A_MEMBER))
+    product = min(weights, default=memory.packed_size)
+    members = max(1, min(threads // (tracks * parts), product // WEIGHTS_FOR_A_MEMBER))
 
     rows_a_part = _ceil_div(rows, parts)
     tile_rows = most_rows if layout.interleaved else _ceil_div(rows_a_part, _ceil_div(rows_a_part, most_rows))
