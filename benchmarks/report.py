@@ -116,6 +116,21 @@ def options(result):
     )
 
 
+def short(result):
+    names = "seqjax", "jit", "onnxruntime"
+    seconds = {row["case"]: [row["timings"][name]["seconds"] for name in names] for row in result["rows"]}
+    served, jitted = ([each[2] / each[column] for each in seconds.values()] for column in (0, 1))
+    rows = [
+        [case, *(scaled(s, 1e6) for s in each), f"**{ratio:.2f}**"]
+        for (case, each), ratio in zip(seconds.items(), served, strict=True)
+    ]
+    return (
+        f"`serve` is {geometric_mean(served):.2f} times as fast as onnxruntime in the geometric mean, "
+        f"and at least {min(served):.2f}.\n"
+        f"Under `jit` the figures are {geometric_mean(jitted):.2f} and {min(jitted):.2f}.\n\n"
+    ) + table(["microseconds", "serve", "jit", "onnxruntime", "ratio"], rows)
+
+
 def scaling(result):
     rows = [
         [row["case"], scaled(ours(row), 1e3), scaled(ours(row, "memory"), 1e-6)]
@@ -141,6 +156,7 @@ def side_by_side(unit, factor):
 
 OTHERS = {
     "options": ("Checkpointing and bfloat16", options),
+    "short": ("Short calls", short),
     "streaming": ("One streaming step at batch 1", side_by_side("microseconds; (inputs, hidden)", 1e6)),
     "first_call": ("The first call in a new process", side_by_side("seconds, at (8, 256, 64, 128)", 1)),
     "scaling": ("Ten times the length and the batch", scaling),

@@ -47,6 +47,7 @@ class _Programs:
     """`function(weights, ...)` for one set of weights, compiled for each kind of arguments that it meets."""
 
     def __init__(self, function: Function, weights: PyTree) -> None:
+        self.structure: Any
         self.leaves, self.structure = jax.tree.flatten(weights)
         for path, leaf in jax.tree.leaves_with_path(weights):
             _refuse_tracer(leaf)
@@ -61,7 +62,7 @@ class _Programs:
     def __call__(self, *args: Any, **options: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, options))
         key = structure, *map(_kind, leaves)
-        arrays = [leaf for leaf in leaves if isinstance(leaf, ARRAYS)]
+        arrays: list[Any] = [leaf for leaf in leaves if isinstance(leaf, ARRAYS)]
         if key not in self._compiled:
             for leaf in leaves:
                 _refuse_tracer(leaf)
@@ -75,7 +76,7 @@ class _Programs:
         return self._function(self.structure.unflatten(weights), *args, **options)
 
 
-def _kind(leaf: Any) -> Hashable:
+def _kind(leaf: Any) -> tuple[object, ...]:
     if isinstance(leaf, ARRAYS):
         return type(leaf), leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)
     return type(leaf), leaf
@@ -84,8 +85,8 @@ def _kind(leaf: Any) -> Hashable:
 def _refuse_tracer(leaf: object) -> None:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(
-            "A served model is compiled already, and cannot run under `jit`, `grad` or `vmap`; it got a tracer. "
-            "Use the model itself there, or serve the whole function."
+            "A served model is compiled already, and cannot run under `jit`, `grad` or `vmap`, but it got a "
+            "tracer. Use the model itself there, or serve the whole function."
         )
 
 
@@ -96,7 +97,7 @@ class _ServedFunction:
 
     def __call__(self, weights: PyTree, *args: Any, **options: Any) -> Any:
         programs, (leaves, structure) = self._programs, jax.tree.flatten(weights)
-        if structure != programs.structure or not _are_same(leaves, programs.leaves):
+        if programs.structure != structure or not _are_same(leaves, programs.leaves):
             self._programs = programs = _Programs(self._function, weights)
         return programs(*args, **options)
 
@@ -123,8 +124,8 @@ class _ServedModule:
             results = self._method(module, *args, **options)
             if not _are_same(jax.tree.leaves(nnx.state(module)), before):
                 raise ValueError(
-                    f"A served model must leave its own state alone, but this {type(module).__name__} changes "
-                    "it or draws from its `rngs`. Pass state and keys as arguments, or use `nnx.jit`."
+                    f"A served model must leave its own state alone, but this {type(module).__name__} "
+                    "changes it or draws from its `rngs`. Pass state and keys as arguments, or use `nnx.jit`."
                 )
             return results
 

@@ -202,6 +202,27 @@ def test_any_number_of_parts_and_callers_gives_one_result(threads, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, None),
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_a_containers_quota_bounds_the_threads(files, cores, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host, "CONTROL_GROUP", tmp_path)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(96), raising=False)
+    for name in ("PJRT_NPROC", "NPROC"):
+        monkeypatch.delenv(name, raising=False)
+    assert host.thread_count() == (cores or 96)
+
+
 def test_offsets_match_the_header_of_xla():
     lines = ["#include <cstddef>", '#include "xla/ffi/api/c_api.h"']
     for path, offset in launch.OFFSETS.items():

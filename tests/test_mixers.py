@@ -1,6 +1,7 @@
 """The sequence-mixing layers: xLSTM's, Mamba's, linear attention and the RG-LRU."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ import pytest
 from flax import nnx
 from float64 import STEP, in_float64
 from mixers_in_float64 import LAYERS, on_rows
-from support import assert_close, noise, randomized
+from support import assert_close, kernels_and_loops, noise, randomized
 
 import seqjax
 from benchmarks.layers import peers
 from seqjax import engine
+from seqjax.engine.loop import fission
 
 OPTIONS = {"Mamba": {"state_size": 3}, "Mamba2": {"state_size": 3, "num_heads": 2}}
 MASK = np.array([[1, 1, 1, 1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 1, 0, 1, 1, 0], [0] * 9], bool)
@@ -48,6 +50,34 @@ def test_the_kernel_gives_the_papers_values_and_gradients_on_packed_rows_with_ga
         outputs = on_rows(LAYERS[name], *structure.unflatten(moved), MASK, RESETS, False)
         terms = np.asarray(gradient) * direction
         assert abs(terms.sum() - (outputs * cotangent).sum().imag / STEP) <= 1e-4 * np.linalg.norm(terms)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("name", ["MLSTM", "GatedDeltaNet"])
+def test_the_heads_of_a_wide_layer_become_tracks_of_a_kernel_of_their_own(name):
+    cell = jax.eval_shape(lambda: getattr(seqjax, f"{name}Cell").init(jax.random.key(0), 512, 512))
+    cell = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), cell)
+    text = str(seqjax.explain(cell, None, np.zeros((1, 64, 512), np.float32), stages=True))
+    assert "in 3 kernels" in text and "gradient: fused, redoing" in text
+    assert text.count("tracks, along the first axis of the carry") == 2
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_split_loop_gives_the_same_in_both_directions(monkeypatch):
+    for name, value in {"LARGE_STATE": 1, "MANY_WEIGHTS": 0, "repays_splitting": bool}.items():
+        monkeypatch.setattr(fission, name, value)
+    cell, xs = make("Mamba2", hidden=6), ragged_inputs()
+
+    def layer(implementation, cell, xs):
+        options = {"mask": MASK, "resets": RESETS, "implementation": implementation}
+        return seqjax.bidirectional(cell, cell, None, xs, **options)[1]
+
+    fused, plain = (
+        peers.jax_gradient(functools.partial(layer, name), cell)(xs, noise(*MASK.shape, 12))
+        for name in ("fused", "scan")
+    )
+    assert_close(fused, plain, 1e-4)
+    assert len(kernels_and_loops(functools.partial(layer, "fused"), cell, xs)[0]) == 3
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name != "SLSTM"])

@@ -59,7 +59,7 @@ class FixedWeights:
                 return internals.bind(eqn, args) if found is None else _run(eqn.params["loop"], found, *args)
 
             results = jaxprs.call_closed(closed, [*weights, *arrays], bind=bind)
-            return jax.tree.structure(shapes).unflatten(results)
+            return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
         return lambda arrays: run(prepared, self._weights, arrays)
 

@@ -12,7 +12,7 @@ from seqjax.engine.internals import Atom, Var
 from seqjax.engine.loop.contract import Loop, Run
 from seqjax.engine.loop.heads import class_of_state, state_size
 from seqjax.engine.loop.partition import Partition, Phase, by_phase, partition, split_carry, unaffected_carry
-from seqjax.engine.loop.step import Inputs, Outputs, Step, flat, regroup
+from seqjax.engine.loop.step import Inputs, Outputs, Step, flat
 from seqjax.engine.loop.work import is_heavy
 from seqjax.engine.tracing import jaxprs
 
@@ -79,8 +79,8 @@ def run_in_turn(
     ys: dict[int, Array] = {id(var): given[var] for var in whole.inputs.xs}  # literals have no hash
     finals: dict[Atom, Array] = {}
     for loop in loops:
-        own = regroup((given.get(var) for var in flat(loop.inputs)), loop.inputs)
-        results = run(loop, mask, own._replace(xs=[ys[id(var)] for var in loop.inputs.xs]))
+        shared, context, carry = ([given[var] for var in group] for group in loop.inputs[:3])
+        results = run(loop, mask, Inputs(shared, context, carry, [ys[id(var)] for var in loop.inputs.xs]))
         ys.update(zip(map(id, loop.step.outputs.ys), results.ys, strict=True))
         finals.update(zip(loop.inputs.carry, results.carry, strict=True))
     return Outputs([finals[var] for var in whole.inputs.carry], [ys[id(y)] for y in whole.outputs.ys], [])

@@ -192,7 +192,7 @@ def unaffected_carry(step: Step, seeds: Iterable[Var]) -> list[Var]:
 
 
 def split_carry(step: Step, leading: Sequence[Var]) -> tuple[Step, Step]:
-    """A step that advances an unaffected part of the carry and gives it as ys, and the rest, which reads it."""
+    """A step for an unaffected part of the carry, whose ys are that part, and the rest, which reads it."""
     updates: dict[Var, Atom] = dict(zip(step.inputs.carry, step.outputs.carry, strict=True))
     kept = [var for var in updates if var not in leading]
     first = step.restricted(
