@@ -27,13 +27,14 @@ EXAMPLES_OF_PEERS = {
 }
 
 
-# Whole runs of the tasks and the manual, and the broad sweeps of steps.
-LONG_FILES = "test_task_", "test_docs", "test_literature", "test_fuzz", "test_mixers_checked"
+# Whole runs of the tasks and the manual, the broad sweeps of steps, and tests that start many processes.
+LONG_FILES = "test_task_", "test_docs", "test_literature", "test_fuzz", "test_kernel_service", "test_faults", "test_mixers_checked"
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.name.startswith(LONG_FILES) and not os.environ.get("SEQJAX_LONG_TESTS"):
+        is_long = item.path.name.startswith(LONG_FILES) or item.get_closest_marker("long")
+        if is_long and not os.environ.get("SEQJAX_LONG_TESTS"):
             item.add_marker(pytest.mark.skip("needs SEQJAX_LONG_TESTS=1"))
         for peer in EXAMPLES_OF_PEERS.get(item.name, []):
             if importlib.util.find_spec(peer) is None:

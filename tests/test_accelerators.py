@@ -96,6 +96,7 @@ def every_cell():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.long
 def test_every_cell_lowers_forward_and_backward(platform, pretend):
     pretend(platform)
     cells = jax.eval_shape(every_cell)

@@ -332,6 +332,7 @@ def test_another_archive_is_not_taken_for_fsdd(tmp_path):
 
 
 @pytest.mark.skipif("SEQJAX_DATA_DIR" not in os.environ, reason="needs the data sets")
+@pytest.mark.long
 def test_fsdd():
     splits = read_fsdd(dataset_files("fsdd")["recordings"], dequantize=True)
     takes = [{int(r.name.split("_")[2]) for r in split} for split in splits]

@@ -201,6 +201,7 @@ def test_a_gradient_inside(function):
 
 
 @pytest.mark.parametrize("first", [0, 6])
+@pytest.mark.long
 def test_random_scans(first):
     assert {"rows", "whole"} <= {random_scans.check(seed) for seed in range(first, first + 6)}
 

@@ -111,6 +111,7 @@ def two_processes(folder):
             process.wait(10)
 
 
+@pytest.mark.long
 def test_two_processes_agree_or_fail_together_and_a_killed_run_resumes(tmp_path):
     with two_processes(tmp_path) as (first, second):
         unseen = second.communicate(timeout=300)[1]

@@ -62,6 +62,7 @@ def test_the_heads_of_a_wide_layer_become_tracks_of_a_kernel_of_their_own(name):
     assert text.count("tracks, along the first axis of the carry") == 2
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("on_cpu")
 def test_a_split_loop_gives_the_same_in_both_directions(monkeypatch):
     for name, value in {"LARGE_STATE": 1, "MANY_WEIGHTS": 0, "repays_splitting": bool}.items():

@@ -73,6 +73,7 @@ class Everything(nnx.Module):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.long
 def test_every_kind_of_parameter_trains_resumes_and_is_saved(tmp_path, devices):
     def run(epochs, **options):
         mesh = None if devices == 1 else jax.sharding.Mesh(jax.devices("cpu")[:devices], ("rows",))

@@ -21,8 +21,7 @@ Nothing here has been timed on a GPU or TPU, where these peers have kernels of t
 
 A pass forward and back through one [layer](layers.md), with its projections, on dense input (batch, time, width).
 Layers have four heads and otherwise their defaults. The ratio is {mean:.1f} in the geometric mean, and at least 3 in
-{above} of {count} cases. The kernel runs one row on one core, and a wide layer is mostly matrix products, which
-the peers do as well.
+{above} of {count} cases. A wide layer is mostly matrix products, which the peers do as well.
 
 {layers}
 - Peers get the same weights, and their outputs and input gradients must agree to 1e-3. The exception is

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from seqjax.engine.backends.cpu.llvm import Function, Value
 
 SPINS = 2000  # a few microseconds, as between two products
-YIELDS = 2000  # about half a millisecond, beside which oversleeping costs little
+YIELDS = 2000  # on the order of a millisecond, beside which oversleeping costs little
 NAP_MICROSECONDS = 30
 
 
