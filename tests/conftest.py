@@ -28,7 +28,15 @@ EXAMPLES_OF_PEERS = {
 
 
 # Whole runs of the tasks and the manual, the broad sweeps of steps, and tests that start many processes.
-LONG_FILES = "test_task_", "test_docs", "test_literature", "test_fuzz", "test_kernel_service", "test_faults", "test_mixers_checked"
+LONG_FILES = (
+    "test_task_",
+    "test_docs",
+    "test_literature",
+    "test_fuzz",
+    "test_kernel_service",
+    "test_faults",
+    "test_mixers_checked",
+)
 
 
 def pytest_collection_modifyitems(items):
