@@ -12,6 +12,7 @@ TASKS = {
     "cloze": "Fill in masked characters with a forward and a bidirectional LSTM.",
     "tag": "Tag the parts of speech in CoNLL-U files with a word and character BiLSTM.",
     "translate": "Turn one text into another with an attention decoder, from tab-separated pairs.",
+    "forecast": "Forecast the time series of a CSV or Parquet table, with intervals.",
     "music": "Model polyphonic music one step ahead, and sample it to MIDI.",
     "text": "Compare Markov, window and recurrent models of a text's characters, and sample from them.",
     "waveform": "Model raw audio with a Gaussian mixture on a tanh RNN, a GRU and an LSTM.",

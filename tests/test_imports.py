@@ -14,6 +14,7 @@ LAYERS = [
     *("testing", "flow", "fusion", "attention", "sequence", "cells", "engine", "extras"),
 ]
 OPTIONAL = {"av", "rapidfuzz", "mido", "onnx", "safetensors", "torch", "keras", "onnxruntime", "jax2onnx"}
+OPTIONAL |= {"pandas", "pyarrow"}
 
 
 def layers_imported(path):

@@ -2,6 +2,7 @@
 
 from seqjax.data.audio import FINEST_STEP, Audio, audio_files, read_audio, write_audio
 from seqjax.data.batching import Bucket, Packing, bucket_batches, bucket_length, pack, pad
+from seqjax.data.clocks import Clock
 from seqjax.data.conllu import Sentence, read_conllu, write_conllu
 from seqjax.data.datasets import DATASETS, dataset_files
 from seqjax.data.files import read_text, replacing
@@ -18,6 +19,7 @@ from seqjax.data.recordings import (
     read_transcript,
     split_recordings,
 )
+from seqjax.data.series import Series, Table, read_series
 from seqjax.data.spectra import QUIETEST, log_mel
 from seqjax.data.vocabulary import Vocabulary
 from seqjax.data.windows import Window, windows
@@ -31,13 +33,16 @@ __all__ = [
     "STRUCTURES",
     "Audio",
     "Bucket",
+    "Clock",
     "LeftOutWarning",
     "Packing",
     "Pair",
     "Protein",
     "Recording",
     "Sentence",
+    "Series",
     "Splits",
+    "Table",
     "Vocabulary",
     "Window",
     "audio_files",
@@ -57,6 +62,7 @@ __all__ = [
     "read_piano_rolls",
     "read_proteins",
     "read_recordings",
+    "read_series",
     "read_text",
     "read_transcript",
     "replacing",

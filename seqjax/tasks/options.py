@@ -76,7 +76,8 @@ class TaskOptions(RunOptions):
 
     def check(self) -> None:
         super().check()
-        if len(given := [name for name in self.SOURCES if getattr(self, name)]) != 1:
+        given = [name for name in self.SOURCES if getattr(self, name)]
+        if self.SOURCES and len(given) != 1:
             got = " and ".join(f"--{name}" for name in given) or "none"
             raise ValueError(f"Give exactly one of --{', --'.join(self.SOURCES)}; got {got}. See --help.")
 

@@ -70,13 +70,13 @@ class Run:
         maximize: bool = True,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """`fit` with validation and checkpoints, saving the best model so far as `<name>.npz`."""
+        """`fit` with checkpoints, saving the best model so far as `<name>.npz`. Curves need validation."""
 
         def save(best: Any) -> None:
             seqjax.train.save_model(self.path / f"{name}.npz", best, settings)
 
         directory, resume = self.path / "checkpoints" / name, self._options.resume
-        history = self._histories[name] = seqjax.train.fit(
+        history = seqjax.train.fit(
             model,
             *args,
             maximize=maximize,
@@ -90,6 +90,9 @@ class Run:
             **kwargs,
         )
         save(model)  # a resumed run may have had no better epoch left
+        if not history.validation:
+            return {"history": dataclasses.asdict(history)}
+        self._histories[name] = history
         return {"validation": history.validation[history.best_epoch], "history": dataclasses.asdict(history)}
 
     def choose(self, results: Mapping[str, Any], *, maximize: bool = False, **metrics: Any) -> str:
