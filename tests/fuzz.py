@@ -131,8 +131,8 @@ def verdict(seed, guards):
 @np.errstate(all="ignore")
 def _compare(got, oracle, args, tolerance, stable_bits):
     expected = numpy_jaxpr.evaluate(oracle, args)
-    # Where terms cancel exactly, a relative tolerance would allow no rounding at all.
-    got = [a if b.any() else np.where(abs(a) < 1e-10, 0, a) for a, b in zip(got, expected, strict=True)]
+    # Where terms cancel exactly, a relative tolerance would allow no rounding at all. They are about 1.
+    got = [a if b.any() else np.where(abs(a) < 5e-7, 0, a) for a, b in zip(got, expected, strict=True)]
     try:
         assert_close(got, expected, tolerance)
     except AssertionError:
