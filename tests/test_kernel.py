@@ -201,7 +201,6 @@ def test_any_number_of_parts_and_callers_gives_one_result(threads, monkeypatch):
     assert_close(rest, [first] * len(rest), 0)
 
 
-@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize(
     ("files", "cores"),
     [
@@ -223,6 +222,7 @@ def test_a_containers_quota_bounds_the_threads(files, cores, tmp_path, monkeypat
     assert host.thread_count() == (cores or 96)
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_offsets_match_the_header_of_xla():
     lines = ["#include <cstddef>", '#include "xla/ffi/api/c_api.h"']
     for path, offset in launch.OFFSETS.items():

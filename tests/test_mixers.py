@@ -60,6 +60,21 @@ def test_the_heads_of_a_wide_layer_become_tracks_of_a_kernel_of_their_own(name):
     text = str(seqjax.explain(cell, None, np.zeros((1, 64, 512), np.float32), stages=True))
     assert "in 3 kernels" in text and "gradient: fused, redoing" in text
     assert text.count("tracks, along the first axis of the carry") == 2
+    one_step = str(seqjax.explain(cell, None, np.zeros((1, 1, 512), np.float32)))
+    assert one_step.startswith("scan") == (name == "GatedDeltaNet")  # whose weights are too many to pack
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_large_integer_carry_keeps_a_loop_whole():
+    weights = noise(96, 2200)
+
+    def step(carry, x):
+        state, counts = carry
+        gain = (counts[0].astype(jnp.float32) @ weights)[:96]
+        return (0.5 * state + x[:, None] * gain, counts + 1), state[0]
+
+    carry = np.zeros((96, 96), np.float32), np.zeros((96, 96), np.int32)
+    assert str(seqjax.explain(step, carry, noise(5, 96), implementation="fused")).startswith("fused")
 
 
 @pytest.mark.long

@@ -1,11 +1,15 @@
 """`serve`: the model's results, from weights that are arranged once and never stale."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import assert_close, make_cell, noise
+from flax.core import FrozenDict
+from support import assert_close, noise
 
 import seqjax
 from seqjax.engine.backends import cpu
@@ -41,14 +45,50 @@ def test_all_shapes_share_one_packing_until_the_model_changes(monkeypatch):
     assert not model.dropout.deterministic
 
 
-def test_a_pure_function_follows_the_weights_that_it_is_given():
-    def outputs(cell, x, implementation):
-        return seqjax.scan(cell, None, x, implementation=implementation)[1]
+@dataclasses.dataclass(eq=False)
+class Config:
+    scale: float = 1.0
 
-    served, x = seqjax.serve(outputs), noise(1, 5, 3)
-    for seed in (0, 1):
-        cell = jax.device_put(make_cell("tanh", 3, 40, seed))
-        assert_close(served(cell, x, "fused"), outputs(cell, x, "scan"))
+
+class Scaled(nnx.Module):
+    def __init__(self, weights):
+        self.weights, self.config = nnx.data(weights), Config()
+
+    def __call__(self, x):
+        weights = jax.tree.leaves(self.weights)
+        return self.config.scale * weights[0] * x
+
+
+@pytest.mark.parametrize("holder", [lambda w: (w,), lambda w: FrozenDict(w=w), lambda w: nnx.State({"w": w})])
+def test_changes_are_seen_in_any_container(holder):
+    weight = nnx.Param(jnp.array(2.0))
+    model, x = Scaled(holder(weight)), np.float32(1)
+    served = seqjax.serve(model)
+    assert served(x) == 2
+    nnx.update(model, jax.tree.map(lambda a: a + 1, nnx.state(model)))
+    assert served(x) == 3
+    model.config.scale = 2.0
+    assert served(x) == 6
+
+
+def test_weak_types_and_the_precision_are_those_of_each_call():
+    class Probe(nnx.Module):
+        def __call__(self, x):
+            return x * jnp.ones((), jnp.bfloat16), jax.default_matmul_precision.value == "BF16_BF16_F32"
+
+    served = seqjax.serve(Probe())
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        assert served(jnp.asarray(1.5))[1]
+    assert not served(jnp.asarray(1.5))[1]
+    assert [served(x)[0].dtype for x in (jnp.asarray(1.5), jnp.float32(1.5))] == [jnp.bfloat16, jnp.float32]
+
+
+def test_a_part_under_one_of_flaxs_transforms_changes_nothing():
+    class Outer(Scaled):
+        def __call__(self, x):
+            return nnx.remat(Scaled.__call__)(self, x)
+
+    assert seqjax.serve(Outer(nnx.Param(jnp.array(2.0))))(np.float32(3)) == 6
 
 
 def test_what_could_go_stale_is_refused():
@@ -62,8 +102,12 @@ def test_what_could_go_stale_is_refused():
 
     with pytest.raises(ValueError, match="must leave its own state alone"):
         seqjax.serve(Counter().count)(np.ones(2))
-    product = seqjax.serve(lambda weights, x: weights["w"] * x)
-    with pytest.raises(TypeError, match=r"weights\['w'\] is a ndarray. Use `jax.device_put`"):
-        product({"w": np.ones(2)}, np.ones(2))
-    with pytest.raises(TypeError, match="cannot run under `jit`"):
-        jax.jit(lambda x: product({"w": 2.0}, x))(np.ones(2))
+    with pytest.raises(TypeError, match=r"'weights'.* is a ndarray. Use `jax.device_put`"):
+        seqjax.serve(Scaled(nnx.Param(np.ones(2))))
+    model = Scaled(nnx.Param(jnp.ones(2)))
+    for function in (functools.partial(model), lambda x: model(x), Scaled):
+        with pytest.raises(TypeError, match="whose weights it can watch"):
+            seqjax.serve(function)
+    for traced in (seqjax.serve(model), lambda _: seqjax.serve(model)(np.ones(2))):
+        with pytest.raises(TypeError, match="cannot run under `jit`"):
+            jax.jit(traced)(np.ones(2))

@@ -17,7 +17,6 @@ from seqjax.engine.loop import complex_pairs, fission
 from seqjax.engine.loop.batching import TRACK_AXES
 from seqjax.engine.loop.contract import KernelUse, Loop
 from seqjax.engine.loop.finalize import CUSTOM_CALLS
-from seqjax.engine.loop.heads import state_size
 from seqjax.engine.loop.normalise import normalise
 from seqjax.engine.loop.partition import Invariant, Partition, hoist, is_large_lookup, partition, spelled_out
 from seqjax.engine.loop.refusals import Unsupported, describe, refusal
@@ -153,9 +152,7 @@ def decide(staged: Staged, shape: tuple[int, int], kernel: KernelUse) -> Choice:
         _check(staged)
     except Unsupported as why:
         return Choice("scan", str(why))
-    *others, main = sorted(loops_of(staged, kernel), key=lambda loop: state_size(loop.step))
-    asked = [main, *(dataclasses.replace(loop, kernel="always") for loop in others)]
-    choices = [choice.choose(loop, *shape, choice.default_platform()) for loop in asked]
+    choices = [choice.choose(loop, *shape, choice.default_platform()) for loop in loops_of(staged, kernel)]
     return next((each for each in choices if each.implementation != "fused"), choices[0])
 
 

@@ -33,8 +33,8 @@ def split(step: Step, pointwise: Container[str]) -> list[Step]:
     leading, rest = split_carry(step, unaffected_carry(step, largest))
     moved = _projections(rest)
     moved |= _mixers(_without(rest, moved).loop, pointwise)
-    _, _, core, after = _without(rest, moved)
-    if not moved or not repays_splitting(core):
+    counters, _, core, after = _without(rest, moved)
+    if not moved or counters.inputs.carry or not repays_splitting(core):
         return [step]
 
     read_later = [var for var in after.inputs.xs if var not in jaxprs.variables(core.outputs.ys)]

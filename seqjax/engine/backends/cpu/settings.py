@@ -31,9 +31,9 @@ def useful_threads(program: Program, rows: int, steps: int, tracks: int) -> int:
 
 
 def _affordable_parts(program: Program, memory: Memory, tokens: int) -> int:
-    """Each part has its own totals and workspace. Together they take no more than half of what is streamed.
+    """Each part has its own totals and workspace. Together they take at most a third of what is streamed.
 
-    So a gradient stays smaller than under `lax.scan`, on any number of cores. The others share columns.
+    So a gradient does not grow with the cores. Further threads share columns, if the weights are large.
     """
     totals = sum(total.height * total.width * total.dtype.itemsize for total in program.main.totals)
     if totals < SMALL_TOTALS_BYTES:
@@ -41,7 +41,8 @@ def _affordable_parts(program: Program, memory: Memory, tokens: int) -> int:
     streamed = tokens * sum(
         buffer.size * buffer.dtype.itemsize for buffer in [*program.operands.xs, *program.ys]
     )
-    return max(2, streamed // (2 * (totals + MOST_SLOTS * memory.slot_bytes)))
+    fewest = 1 if sum(recurrent_weights(program)) >= CACHED_WEIGHTS else 2
+    return max(fewest, streamed // (3 * (totals + MOST_SLOTS * memory.slot_bytes)))
 
 
 def _parts_for_a_thread(program: Program, rows: int, steps: int, fewest_rows: int) -> int:

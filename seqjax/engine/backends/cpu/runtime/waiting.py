@@ -1,4 +1,4 @@
-"""How a thread waits for another: it spins, then lets others run, then sleeps, which spends no CPU quota."""
+"""How a thread waits for another: it spins, then lets others run, then sleeps, which spares a CPU quota."""
 
 from collections.abc import Callable
 
