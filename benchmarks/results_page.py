@@ -2,6 +2,7 @@
 
 from statistics import mean, stdev
 
+from benchmarks import crfsuite
 from benchmarks.report import table
 from benchmarks.suites import machine
 
@@ -12,6 +13,12 @@ CHUNG = {
     "musedata": (6.23, 5.99, 6.23),
     "piano-midi": (9.03, 8.82, 9.03),
 }
+TS115 = [
+    ["window", "0.799", "67.8"],
+    ["forward", "0.907", "59.2"],
+    ["delayed", "0.766", "68.8"],
+    ["bidirectional, chosen on validation", "0.739", "70.1"],
+]
 FRACTIONS = 0.5, 0.25, 0.1
 
 
@@ -145,7 +152,12 @@ The best figure here is that of an ensemble of five window networks, which are n
 published one: a score on 3,520 test residues has a standard error of 0.8 or more. No recurrent model's mean reaches
 64.3.
 
-{table(["model", "default", "`--preset best`"], [*rows, ["seconds", seconds(quick), seconds(best)]])}"""
+{table(["model", "default", "`--preset best`"], [*rows, ["seconds", seconds(quick), seconds(best)]])}
+With six times the residues, recurrence wins. This is one run, of 75 seconds, of
+`seqjax protein --train CB513.csv --test TS115.csv`, on the proteins of Cuff and Barton (1999) and Yang et al. (2018).
+They are not a named data set, so these figures are not measured again with the others.
+
+{table(["model", "validation loss", "Q3 on TS115"], TS115)}"""
 
 
 def tag(runs):
@@ -164,6 +176,26 @@ predicted, and it has pretrained vectors.
 {table(["data", "default", "seconds", "`--preset best`", "seconds", "UDPipe 1", "Stanza 1.0"], rows)}"""
 
 
+def entities(runs):
+    seeds, peer = runs("tag --data wnut17"), crfsuite.measure()
+    rows = [
+        [name, *(percent(results, split, digits=1) for split in ("validation", "test"))]
+        for name, results in [
+            (f"seqjax, in {seconds(seeds)} seconds", seeds),
+            ("CRFsuite", [peer["plain"]]),
+            ("CRFsuite's weights, with our bonus for each entity", [peer["bonus"]]),
+        ]
+    ]
+    return f"""## Entities
+
+`seqjax tag --data wnut17`: [entity F1](entities.md) in percent, with no pretrained vectors. Published systems, which have
+them, reach 40.8 to 49.6. CRFsuite (`python -m benchmarks.crfsuite`) has the affixes of each word, and the form, shape
+and case of five words, with its regularisers chosen on validation. CRFsuite has no
+[bonus for entities](entities.md#the-model). Given ours, its weights score higher on the test than our model does.
+
+{table(["model", "validation", "test"], rows)}"""
+
+
 def cloze(runs):
     seeds = runs("cloze")
     rows = [[name, percent(seeds, name, "test", digits=1)] for name in ("forward", "bidirectional")]
@@ -175,7 +207,8 @@ def cloze(runs):
 
 
 SECTIONS = {
-    section.__name__: section for section in (music, shrinking, text, waveform, speech, protein, tag, cloze)
+    section.__name__: section
+    for section in (music, shrinking, text, waveform, speech, protein, tag, entities, cloze)
 }
 
 

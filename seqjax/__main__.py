@@ -10,7 +10,7 @@ from seqjax.tasks.terminal import plain_warnings, printable
 
 TASKS = {
     "cloze": "Fill in masked characters with a forward and a bidirectional LSTM.",
-    "tag": "Tag the parts of speech in CoNLL-U files with a word and character BiLSTM.",
+    "tag": "Tag parts of speech, or find entities, with a word and character BiLSTM.",
     "translate": "Turn one text into another with an attention decoder, from tab-separated pairs.",
     "forecast": "Forecast the time series of a CSV or Parquet table, with intervals.",
     "music": "Model polyphonic music one step ahead, and sample it to MIDI.",

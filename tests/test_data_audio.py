@@ -13,7 +13,8 @@ from sound_files import encoded
 
 from seqjax.data import LeftOutWarning, audio, dataset_files, recordings
 from seqjax.data.audio import audio_files, read_audio, write_audio
-from seqjax.data.recordings import read_fsdd, read_recordings, read_transcript, split_recordings
+from seqjax.data.clips import read_transcript
+from seqjax.data.recordings import read_fsdd, read_recordings, split_recordings
 from seqjax.data.spectra import BLOCK, log_mel
 
 

@@ -14,6 +14,7 @@ from seqjax.__main__ import main
 from seqjax.data.audio import write_audio
 from seqjax.data.recordings import Recording
 from seqjax.tasks import speech
+from seqjax.tasks.sounds import fingerprint
 from seqjax.tasks.speech.corpus import Corpus, steps_needed
 from seqjax.tasks.speech.inputs import model_steps
 from seqjax.tasks.speech.model import spectra_of
@@ -74,6 +75,31 @@ def test_a_saved_model_transcribes_any_sound(run, tmp_path, capsys):
     said, silent, _, score = capsys.readouterr().out.splitlines()
     assert (said, silent) == (f"{tmp_path / 'a.FLAC'}: n하é하", f"{tmp_path / 'b.wav'}: ")
     assert score.startswith("label error 25.00%, in the 1 ")
+
+
+def test_a_saved_model_scores_the_clips_of_a_manifest(run, tmp_path, capsys):
+    write_audio(tmp_path / "a.wav", say("né하하n"), 8_000)
+    (tmp_path / "m.csv").write_text(
+        "path,start,end,text\na.wav,0.6,1,하n\na.wav,0,0.6,néé\n", encoding="utf-8"
+    )
+    assert main(["speech", "--model", str(run), str(tmp_path / "m.csv")]) == 0
+    late, early, score = capsys.readouterr().out.splitlines()
+    assert (late, early) == (f"{tmp_path / 'a.wav'} from 0.6 s: 하n", f"{tmp_path / 'a.wav'} from 0 s: né하")
+    assert score.startswith("label error 20.00%")
+
+
+def test_a_manifest_gives_the_splits_that_its_folder_does(run):
+    folder = run.parent / "data"
+    rows = [
+        {"path": str(file), "text": file.with_suffix(".txt").read_text("utf-8"), "speaker": file.parent.name}
+        for file in folder.rglob("*.wav")
+    ]
+    (run.parent / "m.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    listed, found = (
+        choose_splits(speech.Options(data=str(data), hold_out="high"))
+        for data in (run.parent / "m.jsonl", folder)
+    )
+    assert fingerprint(listed.splits) == fingerprint(found.splits)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,12 @@
 
 from seqjax.data.audio import FINEST_STEP, Audio, audio_files, read_audio, write_audio
 from seqjax.data.batching import Bucket, Packing, bucket_batches, bucket_length, pack, pad
+from seqjax.data.clips import Clip, find_clips, read_transcript
 from seqjax.data.clocks import Clock
+from seqjax.data.columns import read_columns
 from seqjax.data.conllu import Sentence, read_conllu, write_conllu
 from seqjax.data.datasets import DATASETS, dataset_files
+from seqjax.data.entities import Entity, EntityScore, entity_scores, entity_tags, find_entities, is_entity_tag
 from seqjax.data.files import read_text, replacing
 from seqjax.data.folders import files_below
 from seqjax.data.left_out import LeftOutWarning, warn_of_files
@@ -14,13 +17,14 @@ from seqjax.data.proteins import AMINO_ACIDS, STRUCTURES, Protein, read_named_pr
 from seqjax.data.recordings import (
     Recording,
     Splits,
+    read_clips,
     read_fsdd,
     read_recordings,
-    read_transcript,
     split_recordings,
 )
 from seqjax.data.series import Series, Table, read_series
 from seqjax.data.spectra import QUIETEST, log_mel
+from seqjax.data.vectors import WordVectors, read_vectors
 from seqjax.data.vocabulary import Vocabulary
 from seqjax.data.windows import Window, windows
 
@@ -33,7 +37,10 @@ __all__ = [
     "STRUCTURES",
     "Audio",
     "Bucket",
+    "Clip",
     "Clock",
+    "Entity",
+    "EntityScore",
     "LeftOutWarning",
     "Packing",
     "Pair",
@@ -45,15 +52,23 @@ __all__ = [
     "Table",
     "Vocabulary",
     "Window",
+    "WordVectors",
     "audio_files",
     "bucket_batches",
     "bucket_length",
     "dataset_files",
+    "entity_scores",
+    "entity_tags",
     "files_below",
+    "find_clips",
+    "find_entities",
+    "is_entity_tag",
     "log_mel",
     "pack",
     "pad",
     "read_audio",
+    "read_clips",
+    "read_columns",
     "read_conllu",
     "read_fsdd",
     "read_midi",
@@ -65,6 +80,7 @@ __all__ = [
     "read_series",
     "read_text",
     "read_transcript",
+    "read_vectors",
     "replacing",
     "split_recordings",
     "warn_of_files",

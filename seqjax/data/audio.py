@@ -24,6 +24,7 @@ SUFFIXES = (
     *(".flac", ".wv", ".ape", ".ogg", ".oga", ".opus", ".spx", ".mp3", ".mp2", ".mpga", ".m4a", ".m4b"),
     *(".aac", ".ac3", ".wma", ".amr", ".3gp", ".3ga", ".mp4", ".mka", ".webm", ".weba"),
 )
+CHAPTER_SUFFIX = ".trans.txt"  # of LibriSpeech's transcripts
 MOST_SAMPLES = 2**27  # in one file, over all channels: 25 minutes of a CD
 RATES = range(1_000, 768_001)
 LOUDEST = 2.0**31  # float files may be scaled like integers
@@ -112,7 +113,7 @@ def audio_files(path: str | Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise FileNotFoundError(f"{path}: expected a sound file or a folder of them, but it does not exist.")
-    if not (files := files_below(path, SUFFIXES, beside=".txt")):
+    if not (files := files_below(path, SUFFIXES, beside=".txt", expected=CHAPTER_SUFFIX)):
         raise ValueError(f"{path}: expected sound files, such as .wav, .flac, .ogg, .mp3 or .m4a, got none.")
     return files
 

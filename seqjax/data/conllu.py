@@ -25,40 +25,51 @@ class Sentence:
         words: The FORM of each word, in Unicode NFC. Ranges and empty nodes are not words.
         tags: The UPOS of each word, `None` where the file has none.
         fine_tags: The same for XPOS, the language's own tag set.
+        line: The number of its first line in the file.
     """
 
     lines: tuple[str, ...]
     words: tuple[str, ...]
     tags: tuple[str | None, ...]
     fine_tags: tuple[str | None, ...]
+    line: int = dataclasses.field(default=1, compare=False)
 
     def with_tags(self, tags: Sequence[str]) -> "Sentence":
-        """This sentence with the UPOS of its words replaced, and nothing else changed."""
+        """This sentence with the tags of its words replaced, and nothing else changed."""
         if len(tags) != len(self.words):
             raise ValueError(f"A sentence of {len(self.words)} words needs as many tags, got {len(tags)}.")
+        return dataclasses.replace(self, lines=self._lines_with(tags), tags=tuple(tags))
+
+    def _lines_with(self, tags: Sequence[str]) -> tuple[str, ...]:
         rows, remaining = [line.split("\t") for line in self.lines], iter(tags)
         for row in rows:
             if row[ID].strip().isdecimal():
                 row[UPOS] = next(remaining)
-        return dataclasses.replace(self, lines=tuple("\t".join(row) for row in rows), tags=tuple(tags))
+        return tuple("\t".join(row) for row in rows)
 
 
 def read_conllu(path: str | Path) -> list[Sentence]:
     """Read a CoNLL-U file, plain or gzipped. A malformed one raises `ValueError` with the line and cause."""
-    sentences: list[Sentence] = []
+    sentences = [_parse(lines, path, first_line) for first_line, lines in read_blocks(path)]
+    if not any(sentence.words for sentence in sentences):
+        raise ValueError(
+            f"{path}: a CoNLL-U file must hold at least one word, got none. Is it the right file?"
+        )
+    return sentences
+
+
+def read_blocks(path: str | Path) -> list[tuple[int, list[str]]]:
+    """The runs of lines that are not blank, each after the number of its first."""
+    blocks: list[tuple[int, list[str]]] = []
     block: list[str] = []
     text = read_text(path).replace("\n\ufeff", "\n")  # files joined end to end each bring their BOM
     for number, line in enumerate([*text.split("\n"), ""], start=1):
         if line.strip():
             block.append(line)
         elif block:
-            sentences.append(_parse(block, path, first_line=number - len(block)))
+            blocks.append((number - len(block), block))
             block = []
-    if not any(sentence.words for sentence in sentences):
-        raise ValueError(
-            f"{path}: a CoNLL-U file must hold at least one word, got none. Is it the right file?"
-        )
-    return sentences
+    return blocks
 
 
 def write_conllu(path: str | Path, sentences: Iterable[Sentence]) -> None:
@@ -95,7 +106,7 @@ def _parse(lines: list[str], path: str | Path, first_line: int) -> Sentence:
                 f"{path}, line {number}: expected the ID {len(words) + 1}, got {word_id[:20]!r}. "
                 "Number each sentence's words from 1, with blank lines between sentences only."
             )
-    return Sentence(tuple(lines), tuple(words), tuple(tags), tuple(fine_tags))
+    return Sentence(tuple(lines), tuple(words), tuple(tags), tuple(fine_tags), first_line)
 
 
 def _check_columns(comment: str, path: str | Path, number: int) -> None:

@@ -11,7 +11,7 @@ import stat
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 LARGEST_TEXT = 2**30  # bytes, once unpacked
 
@@ -22,11 +22,12 @@ def is_gzipped(path: str | Path) -> bool:
 
 def read_text(path: str | Path) -> str:
     """Read a UTF-8 file, gzipped if its name ends in `.gz`, without its BOM and with `\\n` line ends."""
-    opener = gzip.open if is_gzipped(path) else open
     try:
-        if _exceeds(path, LARGEST_TEXT):
-            raise ValueError(f"{path}: a text may have {LARGEST_TEXT:,} bytes, got more. Give a part of it.")
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with open_text(path) as file:
+            if _exceeds(path, LARGEST_TEXT):
+                raise ValueError(
+                    f"{path}: a text may have {LARGEST_TEXT:,} bytes, got more. Give a part of it."
+                )
             text = file.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
@@ -34,17 +35,26 @@ def read_text(path: str | Path) -> str:
             f"{path}, line {line}: text must be UTF-8, got the byte {error.object[error.start]:#04x}. "
             "Save it as UTF-8 or, if it is gzipped, end its name in .gz."
         ) from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(
-            f"{path}: a .gz file must be a complete gzip stream ({error}). "
-            "Copy it again or, if it is plain text, remove .gz from its name."
-        ) from error
     if (place := text.find("\0")) >= 0:
         line = text.count("\n", 0, place) + 1
         raise ValueError(
             f"{path}, line {line}: text must be UTF-8, got a NUL byte, as in UTF-16. Save it as UTF-8."
         )
     return text
+
+
+@contextlib.contextmanager
+def open_text(path: str | Path, errors: str = "strict") -> Iterator[TextIO]:
+    """What `read_text` reads, as a file to go through line by line."""
+    opener = gzip.open if is_gzipped(path) else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(
+            f"{path}: a .gz file must be a complete gzip stream ({error}). "
+            "Copy it again or, if it is plain text, remove .gz from its name."
+        ) from error
 
 
 def _exceeds(path: str | Path, size: int) -> bool:

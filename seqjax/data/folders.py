@@ -7,11 +7,14 @@ from pathlib import Path
 from seqjax.data.left_out import warn_of_files
 
 
-def files_below(folder: str | Path, suffixes: Collection[str], *, beside: str | None = None) -> list[Path]:
+def files_below(
+    folder: str | Path, suffixes: Collection[str], *, beside: str | None = None, expected: str | None = None
+) -> list[Path]:
     """The files in a folder and below it, through links, that end in one of `suffixes`, in any case.
 
     None is hidden. A `LeftOutWarning` names the other files, but for those that share a found file's name and
-    end in `beside`, and for what systems and tools hide in a folder, such as `.DS_Store` and `._take.wav`.
+    end in `beside`, those that end in `expected`, and what systems and tools hide in a folder, such as
+    `.DS_Store` and `._take.wav`.
     """
     files, unreadable = _walk(Path(folder))
     visible = {file for file in files if not _is_hidden(file)}
@@ -19,6 +22,7 @@ def files_below(folder: str | Path, suffixes: Collection[str], *, beside: str | 
     found = matching & visible
     stems = {file.with_suffix("") for file in found}
     companions = {file for file in visible if file.suffix.lower() == beside and file.with_suffix("") in stems}
+    companions |= {file for file in visible if expected and file.name.endswith(expected)}
 
     warn_of_files(folder, sorted(visible - found - companions), "not a kind of file that is read here")
     warn_of_files(folder, sorted(matching - visible), "hidden")

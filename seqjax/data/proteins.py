@@ -1,6 +1,5 @@
 """Proteins with their secondary structure: as FASTA, a table, or the columns of Qian and Sejnowski (1988)."""
 
-import csv
 import itertools
 import re
 from collections.abc import Iterator
@@ -8,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqjax.data.files import read_text
+from seqjax.data.rows import find_header, first_cell, rows_under
 
 AMINO_ACIDS, STRUCTURES = "ACDEFGHIKLMNPQRSTVWY", "_eh"  # coil, sheet, helix
 STATES = dict.fromkeys("HGI", "h") | dict.fromkeys("EB", "e") | dict.fromkeys("CLTSP_-~. ", "_")  # DSSP's
 RESIDUE = re.compile(r"([A-Z])\s+(\S)")
 SEQUENCE_COLUMNS = "sequence", "seq", "input", "residues"
 STRUCTURE_COLUMNS = "structure", "dssp3", "sst3", "ss3", "q3", "dssp8", "sst8", "ss8", "q8", "dssp", "ss"
-TITLE_ROWS = 10  # a table's header is among this many lines
+NAME_COLUMNS = "name", "id", "pdb_id"
 TITLE = re.compile(  # such as 101M:A:secstr, which names a protein and then a part of it
     rf"(?P<name>.*?)(?:[\W_]+(?P<part>{'|'.join(SEQUENCE_COLUMNS + STRUCTURE_COLUMNS)}|secstr|disorder))?",
     re.IGNORECASE,
@@ -58,14 +58,15 @@ def read_proteins(path: str | Path) -> list[Protein]:
 
 
 def read_named_proteins(path: str | Path) -> list[tuple[str, Protein]]:
-    """`read_proteins`, with the FASTA title of each, or else its number from 1."""
+    """`read_proteins`, with the FASTA title or the table's name of each, or else its number from 1."""
     lines = read_text(path).split("\n")
     first = next((line.strip() for line in lines if line.strip() and not _is_comment(line)), "")
+    uncommented = ["" if line.startswith("#") else line for line in lines]
     try:
         if first.startswith(">"):
             entries = list(_fasta_entries(lines))
-        elif headers := [index for index, line in enumerate(lines[:TITLE_ROWS]) if _is_header(line)]:
-            entries = list(_table_entries(lines, headers[0]))
+        elif (header := find_header(uncommented, SEQUENCE_COLUMNS)) is not None:
+            entries = list(_table_entries(uncommented, header))
         else:
             entries = list(_column_entries(lines))
         labelled = any(entry.states for entry in entries)
@@ -122,35 +123,11 @@ def _column_entries(lines: list[str]) -> Iterator[Entry]:
             )
 
 
-def _delimiter(header: str) -> str:
-    return max(",;\t", key=header.count)
-
-
-def _columns(header: str) -> dict[str, int]:
-    return {name.strip('" ').lower(): column for column, name in enumerate(header.split(_delimiter(header)))}
-
-
-def _is_header(line: str) -> bool:
-    return not line.startswith("#") and any(name in SEQUENCE_COLUMNS for name in _columns(line))
-
-
 def _table_entries(lines: list[str], header: int) -> Iterator[Entry]:
-    """A protein on each row under `lines[header]`, which may be repeated where tables were joined."""
-    delimiter, columns = _delimiter(lines[header]), _columns(lines[header])
-    rows = [
-        (number, line)
-        for number, line in enumerate(lines[header:], start=header + 1)
-        if line.strip(" " + delimiter) and not line.startswith("#") and line != lines[header]
-    ]
-    residues = next(columns[name] for name in SEQUENCE_COLUMNS if name in columns)
-    states = next((columns[name] for name in STRUCTURE_COLUMNS if name in columns), None)
-    for number, line in rows:
-        try:
-            cells = dict(enumerate(next(csv.reader([line], delimiter=delimiter))))
-        except csv.Error as error:
-            raise ValueError(f"line {number}: expected a row of a table ({error}). Correct it.") from error
-        chain = cells.get(residues, "").strip()
-        yield Entry(number, "", chain, "" if states is None else _fitted(cells.get(states, ""), len(chain)))
+    for number, row in rows_under(lines, header):
+        chain = "".join(first_cell(row, SEQUENCE_COLUMNS).split())
+        states = first_cell(row, STRUCTURE_COLUMNS).replace("\n", "")
+        yield Entry(number, first_cell(row, NAME_COLUMNS).strip(), chain, _fitted(states, len(chain)))
 
 
 def _fitted(states: str, length: int) -> str:

@@ -1,26 +1,28 @@
-"""Collections of recordings: a user's folder, or the Free Spoken Digit Dataset."""
+"""Collections of recordings: a user's folder or manifest, or the Free Spoken Digit Dataset."""
 
 import collections
 import gzip
 import hashlib
 import io
+import itertools
+import math
 import os
 import re
 import tarfile
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from seqjax.data.audio import SUFFIXES, audio_files, audio_header, decode_audio, read_audio
-from seqjax.data.files import read_text
+from seqjax.data.audio import PADDING_SECONDS, SUFFIXES, audio_header, decode_audio, read_audio
+from seqjax.data.clips import Clip, find_clips
 from seqjax.data.left_out import warn_of_files
 
 LOWEST_RATE, HIGHEST_RATE = 8_000, 16_000
-MOST_HOURS = 5  # in a folder: 1.2 GB at 16 kHz
+MOST_HOURS = 6  # 1.4 GB at 16 kHz, and room for any of LibriSpeech's dev and test sets
 
 FSDD_MEMBER = re.compile(r"(?:^|/)recordings/(\d_[a-z]+_\d+)\.wav$")
 FSDD_DIGEST = "805d126b19fa6708357f6689a286b87b0d469b9cf1a67995df0a95a5cadd2a38"
@@ -48,50 +50,53 @@ class Splits(NamedTuple):
 def read_recordings(
     path: str | Path, *, transcripts: bool = False, dequantize: bool = False
 ) -> list[Recording]:
-    """Every sound in a folder of at most `MOST_HOURS`. A `LeftOutWarning` names copies, which count once.
+    """Every sound in a folder or a manifest of at most `MOST_HOURS`, as `find_clips` finds them.
 
-    All get the lowest rate among the files, but at least 8 and at most 16 kHz. A file's speaker is the
-    sub-folder of `path` that it lies in. With `transcripts`, each needs one: see `read_transcript`.
+    All get the lowest rate among the files, but at least 8 and at most 16 kHz. With `transcripts`, each needs
+    one. A `LeftOutWarning` names copies, which count once.
     """
-    files = audio_files(path)
-    rate = _common_rate(files, path)
+    clips = sorted(find_clips(path, transcripts=transcripts))
     distinct: dict[bytes, Recording] = {}
     copies = []
-    for file in files:
-        transcript = read_transcript(file) if transcripts else ""
-        if transcripts and not transcript:
-            raise ValueError(f"{file}: expected its transcript beside it. Write it in {file.stem}.txt.")
-        samples, folders = read_audio(file, rate, dequantize=dequantize).samples, file.relative_to(path).parts
-        speaker = unicodedata.normalize("NFC", folders[0]) if len(folders) > 1 else ""
-        recording = Recording(str(file), samples, rate, speaker, transcript)
-        if distinct.setdefault(hashlib.sha256(samples.data).digest(), recording) is not recording:
-            copies.append(file.relative_to(path))
+    for recording in read_clips(clips, _common_rate(clips, path), dequantize=dequantize):
+        if distinct.setdefault(hashlib.sha256(recording.samples.data).digest(), recording) is not recording:
+            copies.append(os.path.relpath(recording.name, path) if Path(path).is_dir() else recording.name)
     warn_of_files(path, copies, "the same sound as another file")
     return list(distinct.values())
 
 
-def _common_rate(files: Sequence[Path], source: str | Path) -> int:
-    """The rate to read the files at. Too much sound is refused here, before any is decoded."""
+def read_clips(clips: Iterable[Clip], rate: int, *, dequantize: bool = False) -> Iterator[Recording]:
+    """The sound of each clip, at `rate`. Neighbouring clips of one file share its decoding."""
+    for file, parts in itertools.groupby(clips, key=lambda clip: clip.file):
+        samples = read_audio(file, rate, dequantize=dequantize).samples
+        for clip in parts:
+            yield Recording(clip.name, _cut(samples, rate, clip), rate, clip.speaker, clip.transcript)
+
+
+def _cut(samples: np.ndarray, rate: int, clip: Clip) -> np.ndarray:
+    seconds = len(samples) / rate
+    part = samples[round(min(clip.start, seconds) * rate) : round(min(clip.end, seconds) * rate)]
+    if not len(part) or seconds + PADDING_SECONDS < clip.end < math.inf:
+        raise ValueError(
+            f"{clip.file}: a clip must lie within its {seconds:.2f} s, got {clip.start:g} to {clip.end:g}. "
+            "Give times in seconds."
+        )
+    return part.copy()  # so that the rest can be freed
+
+
+def _common_rate(clips: Sequence[Clip], source: str | Path) -> int:
+    """The rate to read the clips at. Too much sound is refused here, before any is decoded."""
     hours, lowest = 0.0, HIGHEST_RATE
-    for file in files:
+    for file, parts in itertools.groupby(clips, key=lambda clip: clip.file):
         seconds, rate = audio_header(file)
-        hours, lowest = hours + seconds / 3_600, min(lowest, rate)
+        hours += sum(max(0, min(clip.end, seconds) - clip.start) for clip in parts) / 3_600
+        lowest = min(lowest, rate)
         if hours > MOST_HOURS:
+            kind = "folder" if Path(source).is_dir() else "file"
             raise ValueError(
-                f"{source}: a folder may hold {MOST_HOURS} hours, got {hours:.2f} or more. Use a part of it."
+                f"{source}: a {kind} may hold {MOST_HOURS} hours, got {hours:.2f} or more. Use a part of it."
             )
     return max(lowest, LOWEST_RATE)
-
-
-def read_transcript(sound: str | Path) -> str:
-    """The text in the `.txt` file beside a sound, in lower case and NFC with single spaces; else none."""
-    for suffix in (".txt", ".TXT", ".Txt"):
-        if (path := Path(sound).with_suffix(suffix)).is_file():
-            text = unicodedata.normalize("NFC", " ".join(read_text(path).lower().split()))
-            if not text:
-                raise ValueError(f"{path}: the transcript is empty. Save what is said as UTF-8.")
-            return text
-    return ""
 
 
 def split_recordings(recordings: Sequence[Recording], source: str | Path) -> Splits:

@@ -12,7 +12,7 @@ from seqjax.heads.ctc_decoding import Transcript, ctc_beam_search, ctc_greedy, c
 from seqjax.heads.gaussian import squared_error
 from seqjax.heads.masking import masked_mean
 from seqjax.heads.mixture import Mixture, gaussian_mixture, mixture_loss, mixture_predict, mixture_sample
-from seqjax.heads.transitions import Transitions, bio_transitions, constrain
+from seqjax.heads.transitions import Transitions, bio_transitions, bioes_transitions, constrain
 
 __all__ = [
     "Mixture",
@@ -24,6 +24,7 @@ __all__ = [
     "binary_accuracy",
     "binary_cross_entropy",
     "bio_transitions",
+    "bioes_transitions",
     "categorical_predict",
     "categorical_sample",
     "constrain",

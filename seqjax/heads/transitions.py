@@ -35,15 +35,41 @@ def bio_transitions(tags: Sequence[str]) -> Transitions:
     >>> bio_transitions(["O", "B-PER", "I-PER"]).pairs.astype(int).tolist()
     [[1, 1, 0], [1, 1, 1], [1, 1, 1]]
     """
-    for tag in tags:
-        if tag not in ("O", "B", "I") and not tag.startswith(("B-", "I-")):
-            raise ValueError(
-                f"BIO tags must be O, B-X or I-X, got {tag!r}. For another scheme, build the `Transitions`."
-            )
-    inside, outside = (np.array([tag[0] == letter for tag in tags]) for letter in "IO")
-    kinds = np.array([tag[2:] for tag in tags])
-    continues = ~outside[:, None] & (kinds[:, None] == kinds[None])
+    _check_scheme(tags, "BIO")
+    inside = _starts_with(tags, "I")
+    continues = _starts_with(tags, "BI")[:, None] & _same_type(tags)
     return Transitions(~inside, ~inside[None] | continues, np.ones(len(tags), bool))
+
+
+def bioes_transitions(tags: Sequence[str]) -> Transitions:
+    """What is allowed in BIOES: `B-X` and `I-X` are followed by `I-X` or `E-X`, which follow nothing else.
+
+    >>> bioes_transitions(["O", "B-PER", "E-PER", "S-PER"]).pairs.astype(int).tolist()
+    [[1, 1, 0, 1], [0, 0, 1, 0], [1, 1, 0, 1], [1, 1, 0, 1]]
+    """
+    _check_scheme(tags, "BIOES")
+    continues, goes_on = _starts_with(tags, "IE"), _starts_with(tags, "BI")
+    within = goes_on[:, None] & continues[None] & _same_type(tags)
+    return Transitions(~continues, within | (~goes_on[:, None] & ~continues[None]), ~goes_on)
+
+
+def _check_scheme(tags: Sequence[str], scheme: str) -> None:
+    letters = list(scheme.replace("O", ""))
+    for tag in tags:
+        if tag != "O" and tag.partition("-")[0] not in letters:
+            raise ValueError(
+                f"{scheme} tags must be O, {'-X, '.join(letters[:-1])}-X or {letters[-1]}-X, got {tag!r}. "
+                "For another scheme, build the `Transitions`."
+            )
+
+
+def _starts_with(tags: Sequence[str], letters: str) -> np.ndarray:
+    return np.array([tag[0] in letters for tag in tags])
+
+
+def _same_type(tags: Sequence[str]) -> np.ndarray:
+    types = np.array([tag[2:] for tag in tags])
+    return types[:, None] == types[None]
 
 
 def check_transitions(transitions: Transitions, classes: int) -> None:

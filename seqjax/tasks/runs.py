@@ -6,7 +6,7 @@ import itertools
 import json
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,12 +68,13 @@ class Run:
         settings: Mapping[str, Any],
         *args: Any,
         maximize: bool = True,
+        finished: Callable[[Any], Any] = lambda model: model,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """`fit` with checkpoints, saving the best model so far as `<name>.npz`. Curves need validation."""
+        """`fit` with checkpoints, saving `finished(best so far)` as `<name>.npz`. Curves need validation."""
 
         def save(best: Any) -> None:
-            seqjax.train.save_model(self.path / f"{name}.npz", best, settings)
+            seqjax.train.save_model(self.path / f"{name}.npz", finished(best), settings)
 
         directory, resume = self.path / "checkpoints" / name, self._options.resume
         history = seqjax.train.fit(

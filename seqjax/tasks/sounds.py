@@ -11,12 +11,12 @@ from seqjax.tasks.options import TaskOptions, named_files
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoundOptions(TaskOptions):
     data: str | None = None
-    """fsdd, or your own folder of sound files: WAV, FLAC, Ogg, MP3, M4A and others."""
+    """fsdd, your own folder of sound files, or a CSV, TSV or JSON Lines manifest of their paths."""
 
     def check(self) -> None:
         super().check()
         if self.data and self.data != "fsdd" and not Path(self.data).exists():
-            raise ValueError(f"--data must be fsdd or a folder of sound files, got {self.data}.")
+            raise ValueError(f"--data must be fsdd, a folder of sound files or a manifest, got {self.data}.")
 
 
 def fsdd(*, dequantize: bool = False) -> Splits:

@@ -11,14 +11,14 @@ from seqjax.tasks.sounds import SoundOptions
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(SoundOptions):
-    """Train a log-mel BiLSTM with CTC to transcribe speech. Each of your files needs a .txt beside it."""
+    """Train a log-mel BiLSTM with CTC to transcribe speech. Transcripts are in .txt files or a manifest."""
 
     files: tyro.conf.Positional[tuple[Path, ...]] = ()
-    """Sound files, or folders of them, to transcribe with --model."""
+    """Sound files, or folders or manifests of them, to transcribe with --model."""
     units: Literal["characters", "words"] = "characters"
     """What the model writes, and its errors are counted in. Words suit a small vocabulary."""
     hold_out: str | None = None
-    """A speaker to leave out of training and validation, and to test on. Yours is a sub-folder of --data."""
+    """A speaker to leave out of training and validation, and to test on: a sub-folder, or a manifest's."""
 
     RECIPE: ClassVar[tuple[str, ...]] = (*SoundOptions.RECIPE, "units", "hold_out")
 

@@ -39,7 +39,7 @@ def leave_out(splits: Splits, speaker: str) -> tuple[Splits, list[Recording]]:
     """The splits without `speaker`, and all of that speaker's recordings."""
     speakers = sorted({r.speaker for split in splits for r in split} - {""})
     if speaker not in speakers:
-        known = ", ".join(speakers) or "none: give each a sub-folder"
+        known = ", ".join(speakers) or "none: give each a sub-folder, or name it in a manifest"
         raise ValueError(f"--hold-out must be one of the speakers ({known:.300}), got {speaker!r}.")
     rest = Splits(*([r for r in split if r.speaker != speaker] for split in splits))
     if not (rest.training and rest.validation):

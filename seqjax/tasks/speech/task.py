@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from seqjax.data import audio_files, read_audio, read_transcript, replacing
+from seqjax.data import find_clips, read_clips, replacing
 from seqjax.extras import require
 from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
@@ -24,8 +24,7 @@ class Speech(Task[Options, Utterances, Recognizer]):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         require("rapidfuzz", extra="audio")  # before training, not after its first epoch
-        self.files = [file for given in options.files for file in audio_files(given)]
-        self.said = [read_transcript(file) for file in self.files]
+        self.clips = [clip for given in options.files for clip in find_clips(given)]
 
     def read(self) -> Utterances:
         return choose_splits(self.options)
@@ -56,16 +55,16 @@ class Speech(Task[Options, Utterances, Recognizer]):
 
     def use(self, model: Recognizer, folder: Run) -> None:
         """Transcribe the user's files, and score those that have a transcript."""
-        if not self.files:
+        if not self.clips:
             return
-        heard = []
-        for file in self.files:
-            heard += model.transcribe([read_audio(file, model.rate).samples])
-            show(f"{file}: {heard[-1]}")
-        score = label_error(self.said, heard, model.units) if any(self.said) else None
+        said, heard = [clip.transcript for clip in self.clips], []
+        for recording in read_clips(self.clips, model.rate):
+            heard += model.transcribe([recording.samples])
+            show(f"{recording.name}: {heard[-1]}")
+        score = label_error(said, heard, model.units) if any(said) else None
         if score is not None:
-            show(f"label error {score:.2%}, in the {sum(map(bool, self.said))} files with a transcript")
-        write_table(folder.path / "test.tsv", list(map(str, self.files)), self.said, heard)
+            show(f"label error {score:.2%}, in the {sum(map(bool, said))} files with a transcript")
+        write_table(folder.path / "test.tsv", [clip.name for clip in self.clips], said, heard)
         folder.record(test=score, units=model.units)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,11 @@ def vocabularies(running_words: Sequence[str]) -> dict[str, Vocabulary]:
     }
 
 
+def pieces_of(sentence: np.ndarray) -> list[np.ndarray]:
+    """Training cuts a sentence that exceeds a row into even pieces."""
+    return np.array_split(sentence, -(-len(sentence) // WIDTH)) if len(sentence) > WIDTH else [sentence]
+
+
 class Corpus:
     """Encoded sentences. A distinct word is encoded once, and spelt out once in each batch that has it."""
 
@@ -54,7 +59,9 @@ class Corpus:
         words: Vocabulary,
         affixes: Vocabulary,
         characters: Vocabulary,
+        look_up: Callable[[Sequence[str]], np.ndarray] | None = None,
     ) -> None:
+        """`look_up` gives the pretrained vectors of words."""
         running = [unicodedata.normalize("NFC", word) for sentence in sentences for word in sentence]
         distinct = Vocabulary(dict.fromkeys(running), unknown=None)
         self.text = distinct.encode(running)  # indexes the tables below
@@ -63,10 +70,11 @@ class Corpus:
         self.affixes = np.stack([affixes.encode(affixes_of(word)) for word in distinct.tokens])
         spellings = [characters.encode(spelling(word)) for word in distinct.tokens]
         self.spellings, self.spelling_lengths = pad(spellings, length=HEAD + TAIL)
+        self.vectors = look_up(distinct.tokens) if look_up else None
 
     def batches(self) -> list[Batch]:
         """Every sentence, whole. A batch's `positions` say which running word is in each slot."""
-        return self._with_spellings(self.unspelt_batches())
+        return [batch | self.vectors_of(batch) for batch in self._with_spellings(self.unspelt_batches())]
 
     def unspelt_batches(self) -> list[Batch]:
         """`batches` without the characters. They have one shape, unless a sentence is very long."""
@@ -83,13 +91,13 @@ class Corpus:
                 _grow(self.spelling_lengths[chosen], SPELLING_ROWS),
             )
 
-    def training_batches(self, rng: np.random.Generator) -> list[Batch]:
-        """The sentences in random order, cut where they exceed a row, with rare words often withheld."""
-        pieces = []
-        for sentence in np.split(np.arange(len(self.text)), self.lengths.cumsum()[:-1]):
-            pieces += (
-                np.array_split(sentence, -(-len(sentence) // WIDTH)) if len(sentence) > WIDTH else [sentence]
-            )
+    def training_batches(self, rng: np.random.Generator, word_dropout: float = 0.0) -> list[Batch]:
+        """The sentences in random order, cut where they exceed a row, with rare words often withheld.
+
+        Any word, with the chance `word_dropout`, shows nothing but its shape and spelling.
+        """
+        sentences = np.split(np.arange(len(self.text)), self.lengths.cumsum()[:-1])
+        pieces = [piece for sentence in sentences for piece in pieces_of(sentence)]
         pieces = [pieces[index] for index in rng.permutation(len(pieces))]
         lengths = np.array([len(piece) for piece in pieces])
         batches = self._with_spellings(self._batches(np.concatenate(pieces), lengths, ROWS, WIDTH))
@@ -103,6 +111,10 @@ class Corpus:
                 batch[name] *= rng.random(batch[name].shape) >= a / (a + counts[batch[name]])
         for batch in batches:
             batch["characters"] *= rng.random(batch["characters"].shape) >= CHARACTER_DROPOUT
+            if word_dropout:
+                is_shown = rng.random(batch["words"].shape) >= word_dropout
+                batch["words"] *= is_shown
+                batch["affixes"][..., 1:] *= is_shown[..., None]
         return batches
 
     def _batches(self, positions: np.ndarray, lengths: np.ndarray, rows: int, width: int) -> list[Batch]:
@@ -118,6 +130,10 @@ class Corpus:
             text = self.text[batch["positions"]]
             batches.append(batch | {"words": self.words[text], "affixes": self.affixes[text]})
         return batches
+
+    def vectors_of(self, batch: Batch) -> Batch:
+        """The batch's pretrained `"vectors"`, if any. They are large, so a batch gets them when it is due."""
+        return {} if self.vectors is None else {"vectors": self.vectors[self.text[batch["positions"]]]}
 
     def _with_spellings(self, batches: list[Batch]) -> list[Batch]:
         batches = [batch | self._spell(self.text[batch["positions"]]) for batch in batches]

@@ -11,19 +11,23 @@ import numpy as np
 from flax import nnx
 
 from seqjax import heads, nn
-from seqjax.data import Vocabulary
+from seqjax.data import Vocabulary, is_entity_tag
 from seqjax.tasks import exports
 from seqjax.tasks.compiling import quick_jit
 from seqjax.tasks.layers import recurrent
 from seqjax.tasks.tag.corpus import Batch, Corpus, affixes_of
+from seqjax.tasks.tag.entities import TRANSITIONS, Scheme, entity_starts
+from seqjax.tasks.tag.pretrained import Pretrained
 
 LABEL_SMOOTHING, FINE_TAG_WEIGHT = 0.1, 0.7
+VECTOR_SCALE = 0.5  # like that of the other features
 
 
 class Network(nnx.Module):
     """Scores the tags of a batch's words. With `crf`, it also scores which tag follows which.
 
-    `fine_tags` are a second output, used in training only: they tell more about each word than `tags` do.
+    `fine_tags` are a second output, used in training only: XPOS, or entity tags without their types.
+    With a `scheme`, the tags mark entities, and the CRF allows only what that scheme does.
     """
 
     def __init__(
@@ -42,18 +46,20 @@ class Network(nnx.Module):
         dropout: float,
         cell: str = "lstm",
         crf: bool = False,
+        scheme: Scheme | None = None,
+        vector_size: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
         def embedding(vocabulary: Vocabulary, size: int, scale: float) -> nnx.Embed:
             return nnx.Embed(len(vocabulary), size, embedding_init=nnx.initializers.normal(scale), rngs=rngs)
 
         self.words, self.affixes, self.characters = words, affixes, characters
-        self.tags, self.fine_tags = tags, fine_tags
+        self.tags, self.fine_tags, self.scheme = tags, fine_tags, scheme
         self.word_embedding = embedding(words, embedding_size, 0.1)
         self.affix_embedding = embedding(affixes, embedding_size, 0.1)
         self.character_embedding = embedding(characters, character_size, 0.5)
         self.spelling_lstm = recurrent(cell, character_size, spelling_size, bidirectional=True, rngs=rngs)
-        word_size = 2 * embedding_size + 2 * spelling_size
+        word_size = 2 * embedding_size + 2 * spelling_size + vector_size
         self.sentence_lstm = recurrent(
             cell,
             word_size,
@@ -64,19 +70,20 @@ class Network(nnx.Module):
             rngs=rngs,
         )
         self.dropout = nn.Dropout(dropout, rngs=rngs)
-        self.crf = nn.CRF(2 * hidden_size, len(tags), rngs=rngs) if crf else None
+        allowed = TRANSITIONS[scheme](tags.tokens) if scheme else None
+        self.crf = nn.CRF(2 * hidden_size, len(tags), allowed=allowed, rngs=rngs) if crf else None
         self.output = nnx.Linear(2 * hidden_size, (0 if crf else len(tags)) + len(fine_tags), rngs=rngs)
 
     def __call__(self, batch: Batch) -> list[jax.Array]:
         """The logits `[rows, width, classes]` of the tags and of the fine tags."""
-        return self.score(
-            batch["words"], batch["affixes"], self.read_spellings(batch), **_sentences_of(batch)
-        )
+        return self.score(batch, self.read_spellings(batch), **_sentences_of(batch))
 
-    def score(
-        self, words: jax.Array, affixes: jax.Array, spellings: Sequence[jax.Array], **sentences: Any
-    ) -> list[jax.Array]:
-        features = [self.word_embedding(words), self.affix_embedding(affixes).sum(-2), *spellings]
+    def score(self, batch: Batch, spellings: Sequence[jax.Array], **sentences: Any) -> list[jax.Array]:
+        """Of `batch`, it reads the `"words"`, the `"affixes"` and any pretrained `"vectors"`."""
+        features = [self.word_embedding(batch["words"]), self.affix_embedding(batch["affixes"]).sum(-2)]
+        features += spellings
+        if "vectors" in batch:
+            features.append(VECTOR_SCALE * batch["vectors"])
         inputs = self.dropout(jnp.concatenate(features, axis=-1))
         states = self.dropout(self.sentence_lstm(inputs, **sentences))
         if self.crf:
@@ -100,35 +107,60 @@ class Network(nnx.Module):
 
 
 class Tagger(Network):
-    """A part-of-speech tagger. `tagger.tag([["It", "works"]])` gives the tags of each sentence.
+    """Tags parts of speech, or entities. `tagger.tag([["It", "works"]])` gives the tags of each sentence.
 
     With several `networks`, each learns from its own initial weights, and tagging adds up their scores.
     """
 
-    def __init__(self, *, networks: int = 1, **settings: Any) -> None:
+    def __init__(self, *, networks: int = 1, vector_words: Vocabulary | None = None, **settings: Any) -> None:
         super().__init__(**settings)
         self.others = nnx.List([Network(**settings) for _ in range(networks - 1)])
+        self.pretrained: Pretrained | None = nnx.data(None)
+        if vector_words is not None:
+            table = jnp.zeros((len(vector_words), settings["vector_size"]), jnp.float16)
+            self.pretrained = Pretrained(vector_words, table)
 
-    def encode(self, sentences: Sequence[Sequence[str]]) -> Corpus:
-        return Corpus(sentences, self.words, self.affixes, self.characters)
+    @property
+    def finds_entities(self) -> bool:
+        return "O" in self.tags and all(map(is_entity_tag, self.tags.tokens))
+
+    def encode(self, sentences: Sequence[Sequence[str]], pretrained: Pretrained | None = None) -> Corpus:
+        """`pretrained` stands in for its own vectors, which it does not hold while it trains."""
+        pretrained = pretrained or self.pretrained
+        look_up = pretrained.look_up if pretrained else None
+        return Corpus(sentences, self.words, self.affixes, self.characters, look_up)
 
     def predict(self, corpus: Corpus) -> list[str]:
         """The likeliest tag of each running word."""
+        return self.predict_with_bonuses(corpus, [0.0])[0]
+
+    def predict_with_bonuses(self, corpus: Corpus, bonuses: Sequence[float]) -> list[list[str]]:
+        """What `predict` would give after `add_bonus` with each of these."""
         graph, states = self._split_networks()
         spellings = [_spell_all(graph, state, corpus) for state in states]
-        predicted = np.zeros(len(corpus.text), np.int32)
+        crfs = _split_crfs((self, *self.others))
+        starts = entity_starts(self.tags)
+        predicted = np.zeros((len(bonuses), len(corpus.text)), np.int32)
         for batch in corpus.unspelt_batches():
             text, real = corpus.text[batch["positions"]], batch["sentence_ids"] >= 0
-            pairs = zip(states, spellings, strict=True)
-            logits = np.sum([_logits(graph, state, batch, table[text]) for state, table in pairs], axis=0)
-            tags = _viterbi(graph, states, logits, batch) if self.crf else logits.argmax(-1)
-            predicted[batch["positions"][real]] = np.asarray(tags)[real]
-        return self.tags.decode(predicted)
+            inputs, pairs = batch | corpus.vectors_of(batch), zip(states, spellings, strict=True)
+            logits = np.sum([_logits(graph, state, inputs, table[text]) for state, table in pairs], axis=0)
+            for row, bonus in zip(predicted, bonuses, strict=True):
+                scores = logits + np.float32(bonus * len(states)) * starts
+                tags = _viterbi(crfs, scores, _sentences_of(batch)) if self.crf else scores.argmax(-1)
+                row[batch["positions"][real]] = np.asarray(tags)[real]
+        return [self.tags.decode(row) for row in predicted]
+
+    def add_bonus(self, bonus: float) -> None:
+        """Raise each CRF's score for an entity by `bonus`, which trades precision for recall."""
+        for network in (self, *self.others):
+            if network.crf and (bias := network.crf.linear.bias) is not None:
+                bias[...] += bonus * entity_starts(self.tags)
 
     def _split_networks(self) -> tuple[Any, list[nnx.State]]:
         """One graph, and the state of each network, so that all of them share their compiled programs."""
-        graph, _ = nnx.split((self, *self.others)[-1])
-        own = nnx.state(self, lambda path, _: path[0] != "others")
+        graph, last = nnx.split((self, *self.others)[-1])
+        own = nnx.state(self, lambda path, _: path[0] in last)
         return graph, [own, *map(nnx.state, self.others)]
 
     def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -138,8 +170,7 @@ class Tagger(Network):
                 raise ValueError(
                     f"Each sentence must be a list of non-empty words, got {sentence!r:.60}. Split it first."
                 )
-        tags = iter(self.predict(self.encode(sentences)) if any(sentences) else [])
-        return [list(itertools.islice(tags, len(sentence))) for sentence in sentences]
+        return by_sentence(self.predict(self.encode(sentences)) if any(sentences) else [], sentences)
 
     def to_onnx(self, path: exports.Path) -> None:
         words, affixes, characters = (
@@ -147,21 +178,40 @@ class Tagger(Network):
             exports.example(len(affixes_of("a"))),
             exports.example(4),
         )
-        inputs = words, affixes, characters, 1 + words, exports.LENGTHS
+        inputs = [words, affixes, characters, 1 + words, exports.LENGTHS]
         tables = {name: getattr(self, name).tokens for name in ("words", "affixes", "characters", "tags")}
+        if self.pretrained:
+            inputs.append(words)
+            tables["vector_words"] = self.pretrained.words.tokens
         exports.export(self._graph, path, inputs, {"characters": ["batch", "time", "letters"]}, **tables)
 
     def _graph(
-        self, words: Any, affixes: Any, characters: Any, character_lengths: Any, lengths: Any
+        self,
+        words: Any,
+        affixes: Any,
+        characters: Any,
+        character_lengths: Any,
+        lengths: Any,
+        vector_words: Any = None,
     ) -> dict[str, jax.Array]:
         """One sentence a row, since ONNX's recurrent operators know no segments."""
-
+        batch = {"words": words, "affixes": affixes}
+        if self.pretrained:
+            batch["vectors"] = self.pretrained.table[...][vector_words].astype(jnp.float32)
         networks, each = (self, *self.others), []
         for network in networks:
             spellings = network.read_padded_spellings(characters, character_lengths)
-            each.append(network.score(words, affixes, [spellings], lengths=lengths)[0])
+            each.append(network.score(batch, [spellings], lengths=lengths)[0])
         logits = functools.reduce(jnp.add, each)
-        return {"tags": _best_path(networks, logits, lengths=lengths) if self.crf else logits.argmax(-1)}
+        if self.crf:
+            return {"tags": _best_path(_split_crfs(networks), logits, {"lengths": lengths})}
+        return {"tags": logits.argmax(-1)}
+
+
+def by_sentence(tags: Sequence[str], sentences: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Part the tags of running words as the `sentences` are."""
+    remaining = iter(tags)
+    return [list(itertools.islice(remaining, len(sentence))) for sentence in sentences]
 
 
 def loss(tagger: Tagger, batch: Batch) -> jax.Array:
@@ -187,9 +237,14 @@ def _sentences_of(batch: Batch) -> dict[str, Any]:
     return {"lengths": batch["lengths"], "segment_ids": batch["sentence_ids"]}
 
 
-def _best_path(networks: Sequence[Network], logits: jax.Array, **sentences: Any) -> jax.Array:
-    each = [network.crf and network.crf.transitions for network in networks]
+def _best_path(crfs: Any, logits: jax.Array, sentences: dict[str, Any]) -> jax.Array:
+    """By the sum of the transitions of `crfs`, which `nnx.split` has split."""
+    each = [crf.transitions for crf in nnx.merge(*crfs)]
     return heads.crf_viterbi(logits, jax.tree.map(lambda *parts: sum(parts), *each), **sentences)
+
+
+def _split_crfs(networks: Sequence[Network]) -> Any:
+    return nnx.split([network.crf for network in networks])
 
 
 def _spell_all(graph: Any, state: Any, corpus: Corpus) -> np.ndarray:
@@ -205,9 +260,7 @@ def _spell(graph: Any, state: Any, characters: jax.Array, lengths: jax.Array) ->
 @quick_jit
 def _logits(graph: Any, state: Any, batch: Batch, spellings: jax.Array) -> jax.Array:
     network = nnx.merge(graph, state)
-    return network.score(batch["words"], batch["affixes"], [spellings], **_sentences_of(batch))[0]
+    return network.score(batch, [spellings], **_sentences_of(batch))[0]
 
 
-@quick_jit
-def _viterbi(graph: Any, states: Sequence[Any], logits: jax.Array, batch: Batch) -> jax.Array:
-    return _best_path([nnx.merge(graph, state) for state in states], logits, **_sentences_of(batch))
+_viterbi = quick_jit(_best_path)
