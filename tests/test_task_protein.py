@@ -1,13 +1,18 @@
 """`seqjax protein`."""
 
+import dataclasses
 import json
 import re
 
 import numpy as np
 
 from seqjax.__main__ import main
+from seqjax.data import Protein
 from seqjax.tasks.protein import task
-from seqjax.tasks.protein.splits import assign_folds
+from seqjax.tasks.protein.model import RESIDUES
+from seqjax.tasks.protein.recipes import recipe_for
+from seqjax.tasks.protein.splits import Folds, assign_folds, without_copies
+from seqjax.tasks.protein.training import substituted
 
 
 def chains(count, seed):
@@ -28,6 +33,20 @@ def test_the_fold_that_validates_is_never_the_bulk():
     assert (assign_folds([*others, *[first] * 20]) == 0).sum() == 1
 
 
+def test_copies_count_once(capsys):
+    proteins = [Protein(chain, "___") for chain in ("MKV", "GGS", "MKV", "AAA")]
+    kept, folds = without_copies(Folds(proteins, np.array([0, 1, 0, 2])))
+    assert ([protein.residues for protein in kept], folds.tolist()) == (["MKV", "GGS", "AAA"], [0, 1, 2])
+    assert "left out 1 of 4" in capsys.readouterr().err
+
+
+def test_a_residue_is_swapped_only_for_its_like():
+    ids = np.tile(RESIDUES.encode("SGX"), (4_000, 1))
+    swapped = substituted(ids, 0.2, np.random.default_rng(0))
+    assert [set(RESIDUES.decode(column)) for column in swapped.T] == [{"S", "T"}, {"G"}, {RESIDUES.unknown}]
+    assert 0.08 < (swapped != ids)[:, 0].mean() < 0.12
+
+
 def test_only_models_with_future_context_learn_the_next_residue(tmp_path, capsys, monkeypatch):
     def structure(chain):
         return "".join("h" if following < "M" else "e" for following in chain[1:]) + "_"
@@ -38,7 +57,15 @@ def test_only_models_with_future_context_learn_the_next_residue(tmp_path, capsys
         )
         (tmp_path / name).write_text("\n".join(lines))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(task, "HIDDEN_SIZES", {"window": 32, "forward": 8, "bidirectional": 16})
+    recipe = dataclasses.replace(
+        recipe_for(100_000, "quick"),
+        window={"embedding_size": 8, "hidden_size": 32, "dropout": 0.0},
+        recurrent={"embedding_size": 8, "motif_size": 16, "hidden_size": 8, "dropout": 0.0},
+        learning_rate=2e-2,
+        average=None,
+    )
+    monkeypatch.setattr(task, "recipe_for", lambda *_: recipe)
+    monkeypatch.setattr(task, "KINDS", ("window", "forward", "bidirectional"))
     assert main(["protein", "--train", "train", "--test", "test", "--out", "run", "--epochs", "15"]) == 0
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert (

@@ -17,23 +17,49 @@ from seqjax.tasks.layers import recurrent
 
 RESIDUES = Vocabulary(AMINO_ACIDS)  # any other letter is the unknown residue
 REACH = 6  # how many later residues the window and the delayed network see
+MOTIF = 7
 
 
 class Network(nnx.Module):
-    """Maps residues `[rows, time]` to logits. `kind` is "window", "forward", "delayed" or "bidirectional"."""
+    """Maps residues `[rows, time]` to logits. `kind` is "window", "forward", "delayed" or "bidirectional".
+
+    With `motif_size`, the recurrent layers read that many features of each run of `MOTIF` residues. The run
+    is centred in a bidirectional network, and ends at the present residue in the others.
+    """
 
     def __init__(
-        self, kind: str, *, cell: str, embedding_size: int, hidden_size: int, dropout: float, rngs: nnx.Rngs
+        self,
+        kind: str,
+        *,
+        cell: str,
+        embedding_size: int,
+        hidden_size: int,
+        dropout: float,
+        motif_size: int = 0,
+        num_layers: int = 1,
+        rngs: nnx.Rngs,
     ) -> None:
         self.kind = kind
         self.embedding = nnx.Embed(
             len(RESIDUES), embedding_size, embedding_init=nnx.initializers.normal(0.3), rngs=rngs
         )
+        future = MOTIF // 2 if kind == "bidirectional" else 0
+        self.motifs = (
+            nn.WindowNetwork(embedding_size, motif_size, past=MOTIF - 1 - future, future=future, rngs=rngs)
+            if motif_size
+            else None
+        )
+        layers: dict[str, Any] = {"num_layers": num_layers, "dropout": dropout} if num_layers > 1 else {}
         self.body: Any = (
             nn.WindowNetwork(embedding_size, hidden_size, past=REACH, future=REACH, rngs=rngs)
             if kind == "window"
             else recurrent(
-                cell, embedding_size, hidden_size, bidirectional=kind == "bidirectional", rngs=rngs
+                cell,
+                motif_size or embedding_size,
+                hidden_size,
+                bidirectional=kind == "bidirectional",
+                **layers,
+                rngs=rngs,
             )
         )
         self.dropout = nn.Dropout(dropout, rngs=rngs)
@@ -45,7 +71,10 @@ class Network(nnx.Module):
             if self.kind == "delayed"
             else self.body
         )
-        return self.output(self.dropout(body(self.dropout(self.embedding(ids)), lengths=lengths)))
+        x = self.dropout(self.embedding(ids))
+        if self.motifs:
+            x = self.dropout(self.motifs(x, lengths=lengths))
+        return self.output(self.dropout(body(x, lengths=lengths)))
 
 
 class Predictor(nnx.Module):

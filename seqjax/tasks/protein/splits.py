@@ -9,6 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from seqjax.data import Protein, dataset_files, read_named_proteins
 from seqjax.tasks.protein.options import Options
+from seqjax.tasks.terminal import note
 
 PUBLISHED = {"train": 18_105, "test": 3_520}  # residues in the named data set, which has no checksums
 FOLDS = 5
@@ -33,6 +34,17 @@ def read_split(split: str, options: Options) -> list[tuple[str, Protein]]:
     if (count := sum(len(protein.residues) for _, protein in named)) != PUBLISHED[split]:
         raise ValueError(f"{path}: expected {PUBLISHED[split]:,} residues, got {count:,}. Download it again.")
     return named
+
+
+def without_copies(data: Folds) -> Folds:
+    """A chain that is listed several times would count as often, in training and in validation."""
+    first: dict[str, int] = {}
+    for index, protein in enumerate(data.proteins):
+        first.setdefault(protein.residues, index)
+    if copies := len(data.proteins) - len(first):
+        note(f"Warning: left out {copies:,} of {len(data.proteins):,} training proteins, which are copies.")
+    kept = list(first.values())
+    return Folds([data.proteins[index] for index in kept], data.folds[kept])
 
 
 def assign_folds(chains: list[str]) -> np.ndarray:

@@ -9,13 +9,13 @@ from seqjax.tasks.driver import Task
 from seqjax.tasks.options import credit
 from seqjax.tasks.protein.model import Predictor
 from seqjax.tasks.protein.options import Options
-from seqjax.tasks.protein.splits import Folds, assign_folds, read_split
+from seqjax.tasks.protein.recipes import FOR_LITTLE, recipe_for
+from seqjax.tasks.protein.splits import Folds, assign_folds, read_split, without_copies
 from seqjax.tasks.protein.training import learn, q3
 from seqjax.tasks.runs import Run
 from seqjax.tasks.terminal import show, warn_if_seen
 
-HIDDEN_SIZES = {"window": 256, "forward": 32, "delayed": 32, "bidirectional": 32}
-EMBEDDING_SIZE, DROPOUT = 32, 0.5
+KINDS = "window", "forward", "delayed", "bidirectional"
 
 
 class Structure(Task[Options, Folds, Predictor]):
@@ -45,11 +45,16 @@ class Structure(Task[Options, Folds, Predictor]):
     def train(self, data: Folds, folder: Run) -> Predictor:
         options, models, results = self.options, {}, {}
         members = int(data.folds.max()) + 1 if options.preset == "best" else 1
-        for kind, hidden_size in HIDDEN_SIZES.items():
+        recipe = recipe_for(sum(map(len, {protein.residues for protein in data.proteins})), options.preset)
+        if folder.version == 1:  # such a run's checkpoints are of this recipe, whatever its data
+            recipe = FOR_LITTLE
+        if recipe.drops_copies:
+            data = without_copies(data)
+        for kind in KINDS:
             settings: dict[str, Any] = {"members": members, "kind": kind, "cell": options.cell or "lstm"}
-            settings |= {"embedding_size": EMBEDDING_SIZE, "hidden_size": hidden_size, "dropout": DROPOUT}
+            settings |= recipe.window if kind == "window" else recipe.recurrent
             model = Predictor(**settings, rngs=nnx.Rngs(options.seed))
-            result = learn(model, settings, data.proteins, data.folds, options, folder)
+            result = learn(model, settings, recipe, data, options, folder)
             score = q3(model, self.labelled) if self.labelled else None
             models[kind], results[kind] = model, {"test": score} | result
 

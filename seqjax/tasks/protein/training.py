@@ -11,10 +11,12 @@ from seqjax import heads, train
 from seqjax.data import STRUCTURES, Protein, pad
 from seqjax.tasks.protein.model import RESIDUES, Predictor
 from seqjax.tasks.protein.options import Options
+from seqjax.tasks.protein.recipes import Recipe
+from seqjax.tasks.protein.splits import Folds
 from seqjax.tasks.runs import Run
 
 ROWS, WIDTH = 8, 96
-EPOCHS, LEARNING_RATE, WEIGHT_DECAY = 25, 1e-2, 0.2
+ALIKE = "ILVM", "FYW", "KRQE", "DN", "ST"  # amino acids that often replace each other, and keep the structure
 
 Batch = dict[str, Any]
 
@@ -22,12 +24,13 @@ Batch = dict[str, Any]
 def learn(
     model: Predictor,
     settings: dict,
-    proteins: list[Protein],
-    folds: np.ndarray,
+    recipe: Recipe,
+    data: Folds,
     options: Options,
     folder: Run,
 ) -> dict[str, Any]:
     """Member m never trains on fold m, and is validated on it."""
+    proteins, folds = data
     held_out = [
         (protein, fold) for protein, fold in zip(proteins, folds, strict=True) if fold < len(model.members)
     ]
@@ -41,14 +44,33 @@ def learn(
         return -float(np.concatenate(right).mean())
 
     def batches(epoch: int) -> list[Batch]:
-        return training_batches(proteins, folds, np.random.default_rng([options.seed, epoch]))
+        rng = np.random.default_rng([options.seed, epoch])
+        shuffled = training_batches(proteins, folds, rng)
+        return [batch | {"ids": substituted(batch["ids"], recipe.substitution, rng)} for batch in shuffled]
 
-    epochs = options.epochs or EPOCHS
-    optimizer = optax.adamw(
-        train.warmup_then_decay(LEARNING_RATE, epochs * len(batches(0))), weight_decay=WEIGHT_DECAY
+    epochs = options.epochs or recipe.epochs
+    schedule = train.warmup_then_decay(recipe.learning_rate, epochs * len(batches(0)))
+    return folder.fit(
+        settings["kind"],
+        model,
+        settings,
+        loss,
+        batches,
+        optimizer=optax.adamw(schedule, weight_decay=recipe.weight_decay),
+        epochs=epochs,
+        average=recipe.average,
+        validate=validate,
+        maximize=False,
     )
-    recipe: dict[str, Any] = {"optimizer": optimizer, "epochs": epochs, "validate": validate}
-    return folder.fit(settings["kind"], model, settings, loss, batches, maximize=False, **recipe)
+
+
+def substituted(ids: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """That share of the residues is drawn anew from those `ALIKE`."""
+    ids, is_chosen = ids.copy(), rng.random(ids.shape) < share
+    for group in map(RESIDUES.encode, ALIKE):
+        places = is_chosen & np.isin(ids, group)
+        ids[places] = rng.choice(group, places.sum())
+    return ids
 
 
 def training_batches(proteins: list[Protein], folds: np.ndarray, rng: np.random.Generator) -> list[Batch]:
