@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from seqjax.data import Table, read_series, replacing
+from seqjax.tasks.curves import Measures
 from seqjax.tasks.driver import Task
 from seqjax.tasks.forecast import baselines, outputs
 from seqjax.tasks.forecast.model import Forecaster, Interval
@@ -56,6 +57,9 @@ class Forecast(Task[Options, Data, Forecaster]):
             learn_on(model, settings, data, history["best_epoch"], options, folder)
         show(f"model     {folder.path / 'model.npz'}")
         return model
+
+    def measures(self, model: Forecaster) -> Measures:
+        return Measures("absolute and pinball loss, in interval widths", "MAE, standardised")
 
     def use(self, model: Forecaster, folder: Run) -> None:
         if self.table is None:
