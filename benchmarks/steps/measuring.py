@@ -21,7 +21,14 @@ def rows(suite, earlier):
         first = tuple(earlier.get(case, {}).get("chunks", matrix_states.CHUNKS))
         for chunks in first, tuple(size for size in first if size != 32), first[:1], ():
             try:
-                found = _in_a_new_process(_row, suite, case, earlier.get(case), chunks)
+                found = _in_a_new_process(
+                    _row,
+                    suite,
+                    case,
+                    earlier.get(case),
+                    chunks,
+                    case=case if suite == "matrix_states" else "",
+                )
             except (concurrent.futures.BrokenExecutor, TimeoutError):
                 if suite != "matrix_states" or not chunks:
                     raise
@@ -31,8 +38,9 @@ def rows(suite, earlier):
     return [row(case) for case in MODULES[suite].cases()]
 
 
-def _in_a_new_process(function, *args, patience=PATIENCE):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+def _in_a_new_process(function, *args, patience=PATIENCE, case=""):
+    first = ways.start_xla_with_spare_threads if case.lower().startswith("rwkv") else None
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), first) as worker:
         try:
             return worker.submit(function, *args).result(patience)
         except TimeoutError:
@@ -48,8 +56,6 @@ def _losses():
 def _row(suite, case, earlier, chunks):
     """XLA can crash or hang in jax-linear-attention's code, so a case is tried again with fewer `chunks`."""
     matrix_states.CHUNKS = chunks
-    if suite == "matrix_states" and case.startswith("rwkv7"):
-        ways.start_xla_with_spare_threads()
     module = MODULES[suite]
     always = ["lax.scan"] if suite == "steps" else []  # for its first call
     return ways.race(case, module.prepare(*module.cases()[case]), earlier, always)
