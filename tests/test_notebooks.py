@@ -7,10 +7,9 @@ import pytest
 from support import ROOT
 
 LARGEST_FILE = 200_000
-WITH_OUTPUTS = [path for path in sorted(ROOT.glob("notebooks/*.ipynb")) if path.stem != "todays_layers"]
 
 
-@pytest.mark.parametrize("path", WITH_OUTPUTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_it_keeps_its_plots_small_and_no_path_or_error(path):
     cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
