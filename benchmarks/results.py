@@ -1,6 +1,7 @@
 """Runs the tasks on their named data sets, and writes docs/results.md."""
 
 import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,8 @@ SEEDS, QUICK_SECONDS = 3, 120  # a command that is slower than this runs with on
 
 def measure(command, seed, runs):
     """The metrics of `seqjax command`, with the time of the whole process. A finished run is not repeated."""
-    folder = runs / "-".join([*command.replace("--", "").split(), str(seed)])
+    words = shlex.split(command)
+    folder = runs / "-".join([*(Path(word.removeprefix("--")).name for word in words), str(seed)])
     record = folder / "result.json"
     if not record.exists():
         if folder.exists():
@@ -25,12 +27,12 @@ def measure(command, seed, runs):
         runs.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=runs) as scratch:  # resuming would give a wrong time
             out, began = Path(scratch, "run"), time.perf_counter()
-            arguments = [*command.split(), "--seed", str(seed), "--out", out]
+            arguments = [*words, "--seed", str(seed), "--out", out]
             subprocess.run([sys.executable, "-m", "seqjax", *arguments], check=True)
             metrics = json.loads((out / "metrics.json").read_text(encoding="utf-8"))
             (out / record.name).write_text(json.dumps(metrics | {"seconds": time.perf_counter() - began}))
             out.rename(folder)
-    return json.loads(record.read_text())
+    return json.loads(record.read_text()) | {"folder": folder}
 
 
 def main(only: tuple[str, ...] = (), runs: Path = Path("runs/results"), docs: Path = Path("docs")):

@@ -1,10 +1,14 @@
 """The results page. Each section is given `runs`, which maps a command to its metrics for each seed."""
 
+import shlex
+import tempfile
+from pathlib import Path
 from statistics import mean, stdev
 
-from benchmarks import crfsuite
+from benchmarks import crfsuite, m4
 from benchmarks.report import table
 from benchmarks.suites import machine
+from seqjax.data import dataset_files
 
 CELLS = {"tanh": "tanh", "gru": "GRU", "lstm": "LSTM"}
 CHUNG = {
@@ -196,6 +200,33 @@ and case of five words, with its regularisers chosen on validation. CRFsuite has
 {table(["model", "validation", "test"], rows)}"""
 
 
+def forecast(runs):
+    ett_file = shlex.quote(str(dataset_files("etth1")["table"]))
+    ett = runs(f"forecast --data {ett_file} --horizon 96 --split 8640 2880 2880")
+    with tempfile.TemporaryDirectory() as folder:
+        m4.write_long_table(path := Path(folder, "m4-hourly.csv"))
+        hourly = runs(f"forecast --data {shlex.quote(str(path))} --id id --horizon 48")
+    hourly = [metrics | m4.scores(metrics["folder"] / "forecast.csv") for metrics in hourly]
+    rows = [
+        ["ETTh1, MSE", figure(ett, "test", digits=3), "0.351 (SegRNN), 0.375 (PatchTST)"],
+        ["M4 Hourly, sMAPE", figure(hourly, "smape"), "8.91 (the best entry), 9.33 (ES-RNN)"],
+    ]
+    for row, seeds in zip(rows, (ett, hourly), strict=True):
+        row += [percent(seeds, "coverage", digits=1), seconds(seeds[:1])]
+    naive, linear = (
+        figure(ett[:1], name, "test", digits=3) for name in ("seasonal_naive", "linear_autoregression")
+    )
+    return f"""## Forecasting
+
+`seqjax forecast --data ETTh1.csv --horizon 96 --split 8640 2880 2880` scores all seven columns of Zhou et al. (2021)
+over every test window. The seasonal naive forecast has an MSE of {naive} there, and the linear autoregression {linear}.
+
+The 414 hourly series of M4 (Makridakis et al. 2018) are one long table, with `--id id --horizon 48`. Their figures are
+those of `forecast.csv` against the competition's test values. Seconds are those of seed 0.
+
+{table(["data", "seqjax", "published", "in the 80% intervals, %", "seconds"], rows)}"""
+
+
 def cloze(runs):
     seeds = runs("cloze")
     rows = [[name, percent(seeds, name, "test", digits=1)] for name in ("forward", "bidirectional")]
@@ -208,7 +239,7 @@ def cloze(runs):
 
 SECTIONS = {
     section.__name__: section
-    for section in (music, shrinking, text, waveform, speech, protein, tag, entities, cloze)
+    for section in (music, shrinking, text, waveform, speech, protein, tag, entities, forecast, cloze)
 }
 
 

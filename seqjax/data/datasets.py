@@ -7,6 +7,7 @@ from typing import NamedTuple
 RAW = "https://raw.githubusercontent.com"
 UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/molecular-biology"
 WNUT = f"{RAW}/leondz/emerging_entities_17/e52a2d2a71ac1a051ca2d532eef28653c5c02603"
+M4 = f"{RAW}/Mcompetitions/M4-methods/6c1067e5a57161249b17289a565178dc7a3fb3ca/Dataset"
 PROTEINS = "protein-secondary-structure"
 
 
@@ -118,6 +119,33 @@ DATASETS = {
             )
         },
         "The Free Spoken Digit Dataset 1.0.10, by Jakobovski and its six speakers, CC BY-SA 4.0",
+    ),
+    "etth1": Dataset(
+        "ett",
+        {
+            "table": File(
+                "ETTh1.csv",
+                f"{RAW}/zhouhaoyi/ETDataset/1d16c8f4f943005d613b5bc962e9eeb06058cf07/ETT-small/ETTh1.csv",
+                "f18de3ad269cef59bb07b5438d79bb3042d3be49bdeecf01c1cd6d29695ee066",
+            )
+        },
+        "ETTh1, by Zhou et al. (2021), CC BY-ND 4.0",
+    ),
+    "m4-hourly": Dataset(
+        "m4-hourly",
+        {
+            "train": File(
+                "Hourly-train.csv",
+                f"{M4}/Train/Hourly-train.csv",
+                "ea59b7783573c49077a835ab6465c7d66f1474783360f310988a9a737fbca62f",
+            ),
+            "test": File(
+                "Hourly-test.csv",
+                f"{M4}/Test/Hourly-test.csv",
+                "71a57fccb15e534d973626ada4fb87febf789e9317715b7cc6dd3b5f90db6f42",
+            ),
+        },
+        "The hourly series of the M4 competition, by Makridakis et al. (2018)",
     ),
     "qian-sejnowski": Dataset(
         "protein-qian-sejnowski",

@@ -7,7 +7,7 @@ from seqjax.tasks.forecast.model import Forecaster, Interval
 from seqjax.tasks.forecast.windows import Batch, Windows
 
 Scores = dict[str, float]
-MOST_CALIBRATED, WIDEST = 8192, 10.0
+MOST_CALIBRATED, WIDEST = 8192, 4.0
 
 
 def model_scores(model: Forecaster, windows: Windows) -> Scores:
@@ -34,12 +34,16 @@ def _sums(forecast: np.ndarray, batch: Batch) -> np.ndarray:
 
 
 def calibrate(model: Forecaster, held_out: Windows) -> None:
-    """Scale all intervals by one factor, so that they hold the model's `coverage` of these values."""
+    """Scale all intervals by the square root of the factor at which they would hold `coverage` of the values.
+
+    The whole factor would overshoot: held-out rows are one stretch of time, calmer or wilder than the next.
+    """
+    model.widening[...] = np.float32(1)
     batch = held_out.at_most(MOST_CALIBRATED).take(slice(None))
     factors = needed_factors(model.predict(batch.history, batch.columns), batch.future)
     if factors.size:
         factor = np.quantile(factors, model.coverage / 100, method="higher")
-        model.widening[...] *= np.float32(np.clip(factor, 1 / WIDEST, WIDEST))
+        model.widening[...] = np.float32(np.clip(np.sqrt(factor), 1 / WIDEST, WIDEST))
 
 
 def needed_factors(interval: Interval, values: np.ndarray) -> np.ndarray:
