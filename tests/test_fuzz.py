@@ -6,7 +6,7 @@ import fuzz
 import pytest
 import random_steps
 
-# A worker with a fault for each of the seeds 1 to 3. A float read and then thrown away changes no result.
+# A worker with a fault for each of the seeds 4 to 6. A float read and then thrown away changes no result.
 FAULTY_WORKER = f"""
 import sys
 sys.path.insert(0, {str(pathlib.Path(__file__).parent)!r})
@@ -17,7 +17,7 @@ def touch(pointer):
     pointer.code.do(f"load volatile float, {{pointer}}")
 
 def read_before_an_operand(part):
-    touch(part.externals[part.program.operands.carry[0]].start + -1)
+    touch(next(iter(part.externals.values())).start + -1)
 
 def read_past_the_scratch(part):
     scratch = part.frame.workspaces()
@@ -26,7 +26,7 @@ def read_past_the_scratch(part):
 def multiply_wrongly(part):
     arithmetic._FLOATING["mul"] = lambda a, b: a * b * 1.002
 
-fault = [read_before_an_operand, read_past_the_scratch, multiply_wrongly][int(sys.argv[1]) - 1]
+fault = [read_before_an_operand, read_past_the_scratch, multiply_wrongly][int(sys.argv[1]) - 4]
 emit = kernel._Part.emit
 kernel._Part.emit = lambda part, zeroed: (fault(part), emit(part, zeroed))
 fuzz.main()
@@ -38,7 +38,7 @@ def test_a_slice_of_the_seeds():
 
 
 def test_planted_faults_are_caught_and_the_run_goes_on():
-    *overruns, mismatch = fuzz.run_in_subprocesses(range(1, 4), ["-c", FAULTY_WORKER])
+    *overruns, mismatch = fuzz.run_in_subprocesses(range(4, 7), ["-c", FAULTY_WORKER])
     assert len(overruns) == 2 and set(overruns) <= {"FAILED with SIGSEGV", "FAILED with SIGBUS"}
     assert mismatch == "FAILED with AssertionError"
 
