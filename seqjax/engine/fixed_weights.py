@@ -39,7 +39,7 @@ class FixedWeights:
     ) -> Callable[[Arrays], PyTree]:
         """`fun(weights, arrays)` as a function of arrays that are like the `examples`."""
         traced, shapes = jax.make_jaxpr(fun, return_shape=True)(self._weights, examples)
-        given = [*self._weights, *examples]
+        on_one_cpu = _on_one_cpu([*self._weights, *examples])
         types = jaxprs.avals(traced.jaxpr.invars)
         closed = jaxprs.trace_flat(lambda *args: jaxprs.call_closed(traced, args), types, inline=["jit"])
         jaxpr, count = closed.jaxpr, len(self._weights)
@@ -47,7 +47,7 @@ class FixedWeights:
         known = constants | dict(zip(jaxpr.invars, self._weights, strict=False))
         effects = jaxprs.made_by(eqn for eqn in jaxpr.eqns if eqn.effects)
         varying = jaxprs.dependents(jaxpr.eqns, [*jaxpr.invars[count:], *effects])
-        loops = [eqn for eqn in jaxpr.eqns if _on_one_cpu(given) and _can_prepare(eqn, varying)]
+        loops = [eqn for eqn in jaxpr.eqns if on_one_cpu and _can_prepare(eqn, varying)]
         prepared = [self._prepare(eqn, jaxprs.needed(jaxpr.eqns, _shared(eqn))[0], known) for eqn in loops]
 
         @jax.jit
